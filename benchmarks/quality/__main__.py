@@ -1,0 +1,84 @@
+"""Held-out loss against state bytes. Repeating a command resumes it."""
+
+import sys
+from pathlib import Path
+
+import tyro
+
+from benchmarks.quality import summary
+from benchmarks.quality.optimizers import contenders
+from benchmarks.quality.records import RunLog
+from benchmarks.quality.tuning import tune_then_repeat
+from benchmarks.quality.workloads import Data, load_workload
+from examples.cli import InputError
+
+RESULTS = Path(__file__).parents[1] / "results"
+
+
+def _log(results: Path, workload: str) -> RunLog:
+    return RunLog(results / f"quality-{workload}.jsonl")
+
+
+def run(
+    workloads: tuple[str, ...],
+    data: tyro.conf.OmitArgPrefixes[Data],
+    optimizers: tuple[str, ...] = (),
+    results: Path = RESULTS,
+    redo: bool = False,
+) -> None:
+    """Tunes each optimizer's learning rate, then trains three seeds at the best.
+
+    Args:
+        workloads: Names from workloads.py.
+        optimizers: Names from optimizers.py. The default is all of them.
+        results: The folder of recorded runs.
+        redo: Delete these optimizers' recorded runs first. Use it after changing one.
+    """
+    for workload in [load_workload(name, data) for name in workloads]:
+        known, log = contenders(workload), _log(results, workload.name)
+        if unknown := [name for name in optimizers if name not in known]:
+            raise InputError(f"Unknown optimizer {unknown[0]}. Choose from {', '.join(known)}.")
+        for name in optimizers or known:
+            if redo:
+                log.forget(name)
+            factory, rate_scale = known[name]
+            tune_then_repeat(workload, name, factory, log, workload.rate_guess * rate_scale)
+
+
+def summarize(
+    workloads: tuple[str, ...] = (),
+    optimizers: tuple[str, ...] = (),
+    results: Path = RESULTS,
+    plot: Path | None = None,
+) -> None:
+    """Prints a Markdown table for each workload.
+
+    Args:
+        workloads: The default is all that have results.
+        optimizers: The default is all that have finished.
+        results: The folder of recorded runs.
+        plot: An image file to draw held-out loss against state bytes in.
+    """
+    recorded = sorted(
+        path.stem.removeprefix("quality-") for path in results.glob("quality-*.jsonl")
+    )
+    if missing := [name for name in workloads if name not in recorded]:
+        raise InputError(f"{results} has no runs of {missing[0]}. It has: {', '.join(recorded)}.")
+    by_workload = {}
+    for name in workloads or recorded:
+        runs = _log(results, name).read()
+        chosen = [each for each in runs if not optimizers or each.optimizer in optimizers]
+        if finished := summary.outcomes(chosen):
+            by_workload[name] = finished
+            print(f"### {name}\n\n{summary.table(finished)}\n")
+    if not by_workload:
+        raise InputError(f"{results} holds no finished runs. Make some with the run command.")
+    if plot is not None:
+        summary.plot(by_workload, plot)
+
+
+if __name__ == "__main__":
+    try:
+        tyro.extras.subcommand_cli_from_dict({"run": run, "summary": summarize})
+    except InputError as error:
+        sys.exit(f"error: {error}")

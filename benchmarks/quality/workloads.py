@@ -1,0 +1,181 @@
+"""Real data and small models, sized so that a run takes seconds on one core."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from benchmarks.quality.models import MLP, NeuralField, NGram, ViT
+from benchmarks.quality.training import Workload
+from examples import gpt, images, text
+from examples.cli import InputError
+
+HELDOUT_TOKENS = 32_768
+Examples = tuple[np.ndarray, np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class Data:
+    text: tuple[Path, ...] = ()
+    """Training text, for the text workloads."""
+    heldout_text: tuple[Path, ...] = ()
+    """Held-out text, for the text workloads."""
+    arrays: Path | None = None
+    """A folder with CIFAR-100 as train.npz and test.npz, for the image workloads."""
+
+
+def _tokens(
+    data: Data, split: Callable[[str], Sequence[str]], vocabulary: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Training and held-out tokens. Token 0 stands for all but the commonest."""
+    if not data.text or not data.heldout_text:
+        raise InputError("Text workloads need --text FILE and --heldout-text FILE.")
+    train = split(text.read_texts(data.text, "--text"))
+    heldout = split(text.read_texts(data.heldout_text, "--heldout-text"))
+    commonest = collections.Counter(train).most_common(vocabulary - 1)
+    ids = {token: index for index, (token, _) in enumerate(commonest, start=1)}
+
+    def encode(tokens: Sequence[str]) -> np.ndarray:
+        return np.array([ids.get(token, 0) for token in tokens], np.int32)
+
+    return encode(train), encode(heldout)
+
+
+def _images(data: Data, side: int) -> tuple[Examples, Examples]:
+    """Training and held-out images, averaged down to `side` pixels, with their labels."""
+
+    def read(split: str) -> Examples:
+        if data.arrays is None:
+            raise InputError("Image workloads need --arrays FOLDER.")
+        pixels, labels = images.read_arrays(data.arrays / f"{split}.npz", "--arrays")
+        if pixels.shape[1:] != (32, 32, 3) or labels.max() >= 100:
+            raise InputError("--arrays must hold 32x32 colour images with labels below 100.")
+        blocks = pixels.reshape(-1, side, 32 // side, side, 32 // side, 3)
+        return np.asarray(images.normalize(blocks.mean((2, 4), np.float32))), labels
+
+    return read("train"), read("test")
+
+
+def _squared_error(outputs: jax.Array, targets: jax.Array) -> jax.Array:
+    return jnp.square(outputs - targets.reshape(outputs.shape))
+
+
+def _supervised(
+    name: str,
+    model: nn.Module,
+    train: Examples,
+    heldout: Examples,
+    error: Callable[..., jax.Array] = optax.softmax_cross_entropy_with_integer_labels,
+    **settings: Any,
+) -> Workload:
+    def init(key: jax.Array) -> Any:
+        return model.init(key, train[0][:1])["params"]
+
+    def loss(params: Any, batch: Examples) -> jax.Array:
+        return error(model.apply({"params": params}, batch[0]), batch[1]).mean()
+
+    return Workload(name, init, loss, train, heldout, **settings)
+
+
+def _gpt(
+    name: str, tokens: tuple[np.ndarray, np.ndarray], vocabulary: int, **settings: Any
+) -> Workload:
+    config = gpt.GPTConfig(
+        vocabulary, context=16, width=64, depth=2, heads=2, tie_head=False, use_bias=False
+    )
+    train = text.windows(tokens[0], config.context, "--text")
+    heldout = text.windows(tokens[1], config.context, "--heldout-text")
+    return Workload(
+        name,
+        functools.partial(gpt.init_params, config),
+        functools.partial(gpt.next_token_loss, config),
+        train,
+        text.spread_evenly(heldout, HELDOUT_TOKENS // config.context),
+        **settings,
+    )
+
+
+def autoencoder(name: str, data: Data) -> Workload:
+    (train, _), (heldout, _) = _images(data, side=16)
+    model = MLP(hidden=(256, 128, 256), outputs=train[0].size)
+    return _supervised(
+        name, model, (train, train), (heldout, heldout), _squared_error, batch_size=128, steps=600
+    )
+
+
+def neural_field(name: str, data: Data) -> Workload:
+    """Colour from random Fourier features of position, on a mosaic with a tenth of it held out."""
+    (photographs, _), _ = _images(data, side=32)
+    tiles = 6
+    if len(photographs) < tiles**2:
+        raise InputError(f"--arrays must hold at least {tiles**2} training images.")
+    mosaic = text.spread_evenly(photographs, tiles**2).reshape(tiles, tiles, 32, 32, 3)
+    colours = mosaic.swapaxes(1, 2).reshape(-1, 3)
+    positions = np.indices((32 * tiles, 32 * tiles)).reshape(2, -1).T
+    rng = np.random.default_rng(0)
+    frequencies = rng.normal(scale=0.2, size=(2, 128))
+    order = rng.permutation(len(colours))
+    train, heldout = order[len(order) // 10 :], order[: len(order) // 10]
+    return _supervised(
+        name,
+        NeuralField(frequencies.astype(np.float32), hidden=(192, 192, 192)),
+        (positions[train].astype(np.float32), colours[train]),
+        (positions[heldout].astype(np.float32), colours[heldout]),
+        _squared_error,
+        batch_size=1024,
+        steps=500,
+        rate_guess=0.016,
+    )
+
+
+def image_mlp(name: str, data: Data) -> Workload:
+    model = MLP(hidden=(256, 256), outputs=100)
+    return _supervised(name, model, *_images(data, side=16), batch_size=32, steps=900)
+
+
+def vit(name: str, data: Data) -> Workload:
+    examples = _images(data, side=32)
+    return _supervised(name, ViT(100), *examples, batch_size=128, steps=250, rate_guess=0.008)
+
+
+def character_gpt(name: str, data: Data) -> Workload:
+    return _gpt(name, _tokens(data, list, 96), 96, batch_size=96, steps=400, rate_guess=0.004)
+
+
+def word_gpt(name: str, data: Data) -> Workload:
+    return _gpt(name, _tokens(data, str.split, 2048), 2048, batch_size=64, steps=200)
+
+
+def word_ngram(name: str, data: Data) -> Workload:
+    tokens = _tokens(data, str.split, 2048)
+    train, heldout = (np.lib.stride_tricks.sliding_window_view(stream, 5) for stream in tokens)
+    heldout = text.spread_evenly(heldout, HELDOUT_TOKENS)
+    examples = [(rows[:, :-1], rows[:, -1]) for rows in (train, heldout)]
+    return _supervised(
+        name, NGram(2048), examples[0], examples[1], batch_size=512, steps=600, rate_guess=0.016
+    )
+
+
+WORKLOADS: dict[str, Callable[[str, Data], Workload]] = {
+    "autoencoder": autoencoder,
+    "character-gpt": character_gpt,
+    "image-mlp": image_mlp,
+    "neural-field": neural_field,
+    "vit": vit,
+    "word-gpt": word_gpt,
+    "word-ngram": word_ngram,
+}
+
+
+def load_workload(name: str, data: Data) -> Workload:
+    if name not in WORKLOADS:
+        raise InputError(f"Unknown workload {name}. Choose from {', '.join(WORKLOADS)}.")
+    return WORKLOADS[name](name, data)

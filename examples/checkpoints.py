@@ -1,0 +1,57 @@
+"""Orbax checkpoints that resume only the run that wrote them."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import orbax.checkpoint as ocp
+
+from examples.cli import InputError
+from examples.options import TrainOptions
+
+
+def settings(options: TrainOptions) -> dict[str, Any]:
+    """The options that decide the result, as JSON values."""
+    values = json.loads(json.dumps(dataclasses.asdict(options), default=str))
+    del values["output"], values["checkpoint_every"]
+    return values
+
+
+@contextlib.contextmanager
+def open_checkpoints(options: TrainOptions) -> Iterator[ocp.CheckpointManager | None]:
+    """The manager for `options.output`, or `None` without one. Leaving waits for pending saves."""
+    if options.output is None:
+        yield None
+        return
+    try:
+        options.output.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"--output: cannot create {options.output}: {error.strerror}.") from None
+    policy = ocp.CheckpointManagerOptions(max_to_keep=1)
+    with ocp.CheckpointManager(options.output.resolve() / "checkpoints", options=policy) as manager:
+        yield manager
+
+
+def save(manager: ocp.CheckpointManager, step: int, state: Any, options: TrainOptions) -> None:
+    items = ocp.args.Composite(
+        state=ocp.args.StandardSave(state), settings=ocp.args.JsonSave(settings(options))
+    )
+    manager.save(step, args=items)
+
+
+def restore(manager: ocp.CheckpointManager, state: Any, options: TrainOptions) -> tuple[int, Any]:
+    """The latest step and its state, or step 0 and `state` if nothing was saved yet."""
+    step = manager.latest_step()
+    if step is None:
+        return 0, state
+    saved = manager.restore(step, args=ocp.args.Composite(settings=ocp.args.JsonRestore()))
+    for name, value in settings(options).items():
+        if saved["settings"].get(name) != value:
+            raise InputError(
+                f"{options.output} holds a run with --{name.replace('_', '-')} "
+                f"{saved['settings'].get(name)}, not {value}. Repeat it or choose another --output."
+            )
+    restored = manager.restore(step, args=ocp.args.Composite(state=ocp.args.StandardRestore(state)))
+    return step, restored["state"]

@@ -1,0 +1,27 @@
+"""Command-line plumbing: bad input ends in one line, not a traceback."""
+
+import sys
+from collections.abc import Callable
+from typing import TypeVar
+
+import tyro
+
+Options = TypeVar("Options")
+
+
+class InputError(ValueError):
+    """An option or a file that the user can put right."""
+
+
+def require_positive(options: object, *names: str) -> None:
+    for name in names:
+        value = getattr(options, name)
+        if not value > 0:
+            raise InputError(f"--{name.replace('_', '-')} must be positive, got {value}.")
+
+
+def run(main: Callable[[Options], object], options_type: type[Options]) -> None:
+    try:
+        main(tyro.cli(options_type))
+    except InputError as error:
+        sys.exit(f"error: {error}")

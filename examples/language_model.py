@@ -1,0 +1,21 @@
+"""Next-token prediction as a task for the training loop."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from examples.gpt import GPTConfig, next_token_loss
+from examples.loop import Task
+
+
+def language_task(config: GPTConfig, train: np.ndarray, heldout: np.ndarray) -> Task:
+    def loss(
+        params: Any, model_state: None, windows: jax.Array, key: Any
+    ) -> tuple[jax.Array, None]:
+        return next_token_loss(config, params, windows), model_state
+
+    def evaluate(params: Any, model_state: None, windows: jax.Array) -> dict[str, jax.Array]:
+        return {"loss": next_token_loss(config, params, windows)}
+
+    return Task(loss, evaluate, train, heldout)

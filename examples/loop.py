@@ -1,0 +1,135 @@
+"""The training loop that the examples share."""
+
+import dataclasses
+import functools
+import json
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+from tqdm import tqdm
+
+import dosa_optax as dosa
+from examples import checkpoints
+from examples.cli import InputError
+from examples.options import TrainOptions, make_optimizer
+
+ADAMW_BYTES_PER_PARAMETER = 8
+MAX_GRADIENT_NORM = 1.0
+
+
+class TrainState(NamedTuple):
+    params: Any
+    model_state: Any
+    opt_state: optax.OptState
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """A model and its data. `train` and `heldout` are pytrees of arrays, one example to a row."""
+
+    loss: Callable[[Any, Any, Any, jax.Array], tuple[jax.Array, Any]]
+    """`(params, model_state, batch, key) -> (loss, model_state)`."""
+    evaluate: Callable[[Any, Any, Any], dict[str, jax.Array]]
+    """`(params, model_state, batch) -> means over the batch`, among them `"loss"`."""
+    train: Any
+    heldout: Any
+
+
+def _row_count(examples: Any) -> int:
+    return len(jax.tree.leaves(examples)[0])
+
+
+def _take(examples: Any, rows: np.ndarray | slice) -> Any:
+    return jax.tree.map(lambda array: array[rows], examples)
+
+
+def batches(examples: Any, batch_size: int, seed: int, first_step: int) -> Iterator[Any]:
+    """Shuffled epochs without end. A step's batch does not depend on where the run resumed."""
+    count = _row_count(examples)
+    if count < batch_size:
+        raise InputError(
+            f"--batch-size is {batch_size}, but the data make only {count} training examples. "
+            "Lower it or pass more data."
+        )
+    per_epoch = count // batch_size
+    epoch, skipped = divmod(first_step, per_epoch)
+    while True:
+        order = np.random.default_rng([seed, epoch]).permutation(count)
+        for rows in order[: per_epoch * batch_size].reshape(per_epoch, batch_size)[skipped:]:
+            yield _take(examples, rows)
+        epoch, skipped = epoch + 1, 0
+
+
+def evaluate(task: Task, state: TrainState, batch_size: int) -> dict[str, float]:
+    count, totals = _row_count(task.heldout), dict[str, float]()
+    for start in tqdm(range(0, count, batch_size), "evaluating", leave=False, mininterval=1):
+        batch = _take(task.heldout, slice(start, start + batch_size))
+        for name, mean in jax.jit(task.evaluate)(state.params, state.model_state, batch).items():
+            totals[name] = totals.get(name, 0.0) + float(mean) * _row_count(batch) / count
+    return totals
+
+
+def train(task: Task, params: Any, model_state: Any, options: TrainOptions) -> TrainState:
+    """Trains to `options.steps`, from the latest checkpoint if there is one. Consumes `params`."""
+    tx = optax.chain(optax.clip_by_global_norm(MAX_GRADIENT_NORM), make_optimizer(options))
+
+    # Donation lets XLA update in place. Without it the state exists twice during a step.
+    @functools.partial(jax.jit, donate_argnums=0)
+    def train_step(state: TrainState, batch: Any, step: int) -> tuple[TrainState, jax.Array]:
+        key = jax.random.fold_in(jax.random.key(options.seed), step)
+        (loss, model_state), grads = jax.value_and_grad(task.loss, has_aux=True)(
+            state.params, state.model_state, batch, key
+        )
+        updates, opt_state = tx.update(grads, state.opt_state, state.params)
+        return TrainState(optax.apply_updates(state.params, updates), model_state, opt_state), loss
+
+    first_step, state = 0, TrainState(params, model_state, jax.jit(tx.init)(params))
+    with checkpoints.open_checkpoints(options) as manager:
+        if manager is not None:
+            first_step, state = checkpoints.restore(manager, state, options)
+        data = batches(task.train, options.batch_size, options.seed, first_step)
+        with tqdm(desc="training", initial=first_step, total=options.steps, mininterval=1) as bar:
+            for step in range(first_step + 1, options.steps + 1):
+                state, loss = train_step(state, next(data), step)
+                if not math.isfinite(loss):
+                    raise InputError(f"The loss is {loss} at step {step}. Lower --learning-rate.")
+                bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
+                bar.update()
+                due = step % options.checkpoint_every == 0 or step == options.steps
+                if manager is not None and due:
+                    checkpoints.save(manager, step, state, options)
+    return state
+
+
+def train_and_report(
+    task: Task, params: Any, model_state: Any, options: TrainOptions
+) -> dict[str, Any]:
+    """Trains, prints the outcome, and returns what it writes to `results.json`."""
+    before = evaluate(task, TrainState(params, model_state, ()), options.batch_size)
+    state = train(task, params, model_state, options)
+    after = evaluate(task, state, options.batch_size)
+    state_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(state.opt_state))
+    adamw_bytes = ADAMW_BYTES_PER_PARAMETER * optax.tree.size(state.params)
+    results = {
+        "settings": checkpoints.settings(options),
+        "heldout_before": before,
+        "heldout": after,
+        "state_bytes": state_bytes,
+        "adamw_state_bytes": adamw_bytes,
+    }
+    if options.output is not None:
+        (options.output / "results.json").write_text(json.dumps(results, indent=2) + "\n")
+
+    for name, value in after.items():
+        print(f"held-out {name}: {value:.4f} (before training: {before[name]:.4f})")
+    print(
+        f"optimizer state: {state_bytes:,} bytes, "
+        f"{state_bytes / adamw_bytes:.1%} of AdamW's {adamw_bytes:,}"
+    )
+    if options.optimizer == "dosa":
+        print(dosa.report(state.opt_state, state.params))
+    return results

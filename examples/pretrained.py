@@ -1,0 +1,122 @@
+"""GPT-2 weights and tokenizers from the Hugging Face Hub or from a folder."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+import tokenizers
+
+from examples import gpt
+from examples.cli import InputError
+
+FILES = ("config.json", "model.safetensors", "tokenizer.json")
+_HUB_NAMES = {
+    "distilgpt2": "distilbert/distilgpt2",
+    "gpt2": "openai-community/gpt2",
+    "gpt2-medium": "openai-community/gpt2-medium",
+}
+# Settings that other checkpoints change and `gpt.GPT` does not implement.
+_REQUIRED_SETTINGS = {
+    "model_type": "gpt2",
+    "activation_function": "gelu_new",
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+    "tie_word_embeddings": True,
+}
+_STORED_NAMES = {
+    "tokens": "wte",
+    "positions": "wpe.weight",
+    "attention_norm": "ln_1",
+    "qkv": "attn.c_attn",
+    "attention_out": "attn.c_proj",
+    "mlp_norm": "ln_2",
+    "mlp_in": "mlp.c_fc",
+    "mlp_out": "mlp.c_proj",
+    "final_norm": "ln_f",
+    "embedding": "weight",
+    "kernel": "weight",
+    "scale": "weight",
+}
+
+
+def find_model(name_or_folder: str) -> Path:
+    """A folder that holds `FILES`, downloaded if need be."""
+    folder = Path(name_or_folder)
+    if not folder.is_dir():
+        repository = _HUB_NAMES.get(name_or_folder, name_or_folder)
+        try:
+            for name in FILES:
+                folder = Path(huggingface_hub.hf_hub_download(repository, name)).parent
+        except (OSError, ValueError, huggingface_hub.errors.EntryNotFoundError) as error:
+            raise InputError(
+                f"--model: {name_or_folder} is not a folder and could not be downloaded. "
+                f"Pass a folder or a Hub name, such as {', '.join(_HUB_NAMES)}.\n{error}"
+            ) from None
+    if missing := [name for name in FILES if not (folder / name).is_file()]:
+        raise InputError(
+            f"--model: {folder} lacks {', '.join(missing)}. "
+            "Save both the model and its tokenizer there with save_pretrained."
+        )
+    return folder
+
+
+def load_config(folder: Path) -> gpt.GPTConfig:
+    stored = json.loads((folder / "config.json").read_text(encoding="utf-8-sig"))
+    for name, required in _REQUIRED_SETTINGS.items():
+        if stored.get(name, required) != required:
+            raise InputError(
+                f"--model has {name}={stored[name]!r}, and this example needs {required!r}. "
+                "Choose a plain GPT-2 model."
+            )
+    return gpt.GPTConfig(
+        vocabulary=stored["vocab_size"],
+        context=stored["n_positions"],
+        width=stored["n_embd"],
+        depth=stored["n_layer"],
+        heads=stored["n_head"],
+        norm_epsilon=stored["layer_norm_epsilon"],
+    )
+
+
+def load_params(folder: Path, config: gpt.GPTConfig) -> Any:
+    """Float32 parameters for `gpt.GPT`. GPT-2 stores kernels as `[in, out]`, like Flax."""
+
+    def load(path: jax.tree_util.KeyPath, expected: jax.ShapeDtypeStruct) -> jax.Array:
+        parts = jax.tree_util.keystr(path, simple=True, separator="/").split("/")
+        name = ".".join(_STORED_NAMES.get(part, part.replace("block_", "h.")) for part in parts)
+        if name not in keys or tuple(weights.get_slice(keys[name]).get_shape()) != expected.shape:
+            raise InputError(
+                f"--model: model.safetensors has no {name} of shape {expected.shape}, "
+                "which config.json calls for. Take both files from one model."
+            )
+        return jnp.asarray(weights.get_tensor(keys[name]), jnp.float32)
+
+    try:
+        with safetensors.safe_open(folder / "model.safetensors", "numpy") as weights:
+            stored_keys = weights.keys()
+            keys = {key.removeprefix("transformer."): key for key in stored_keys}
+            return jax.tree.map_with_path(load, gpt.param_shapes(config))
+    except safetensors.SafetensorError as error:
+        raise InputError(
+            f"--model: model.safetensors in {folder} is damaged ({error}). Download it again."
+        ) from None
+
+
+def tokenize(folder: Path, text: str) -> np.ndarray:
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
+    # In pieces, because a Python list of WikiText-103's tokens would take gigabytes.
+    pieces, start = [], 0
+    while start < len(text):
+        end = text.find("\n", start + 1_000_000)
+        end = len(text) if end < 0 else end
+        encoding = tokenizer.encode(
+            text[start:end], add_special_tokens=False, padding=None, truncation=None
+        )
+        pieces.append(np.asarray(encoding.ids, np.int32))
+        start = end
+    return np.concatenate(pieces)

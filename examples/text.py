@@ -1,0 +1,76 @@
+"""Reads text files as people save them, and cuts token streams into training windows."""
+
+import codecs
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from examples.cli import InputError
+
+# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
+_MARKED_ENCODINGS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_BINARY_CHARACTER = re.compile(r"[\x00-\x06\x0e-\x19\x1c-\x1f]")
+HELDOUT_SHARE = 0.1
+
+
+def read_text(path: Path, option: str) -> str:
+    """The file's text with `\\n` line ends and no byte order mark. Errors name `option`."""
+    try:
+        raw = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"{option}: cannot read {path}: {error.strerror}.") from None
+    marked = (name for mark, name in _MARKED_ENCODINGS.items() if raw.startswith(mark))
+    encoding = next(marked, "utf-8")
+    if _BINARY_CHARACTER.search(raw.decode(encoding, errors="replace")):
+        raise InputError(
+            f"{option}: {path} is not plain text, or is UTF-16 without a byte order mark. "
+            "Unpack or export it, and save it as UTF-8."
+        )
+    try:
+        text = raw.decode(encoding)
+    except UnicodeDecodeError as error:
+        # Legacy code pages cannot be told apart, and a wrong guess would corrupt the text silently.
+        line = raw[: error.start].decode(encoding).count("\n") + 1
+        raise InputError(
+            f"{option}: line {line} of {path} is not valid {encoding.upper()}. Save it as UTF-8."
+        ) from None
+    text = re.sub(r"\r\n?", "\n", text.replace("\ufeff", ""))
+    if not text.strip():
+        raise InputError(f"{option}: {path} is empty. Pass a file that holds text.")
+    return text
+
+
+def read_texts(paths: Iterable[Path], option: str) -> str:
+    return "\n".join(read_text(path, option) for path in paths)
+
+
+def windows(tokens: np.ndarray, context: int, option: str) -> np.ndarray:
+    """Rows of `context + 1` tokens, overlapping by one so that each token is predicted once."""
+    if len(tokens) <= context:
+        raise InputError(
+            f"{option} is too short: {len(tokens)} tokens, and one window takes {context + 1}. "
+            "Pass more text or lower --context."
+        )
+    return np.lib.stride_tricks.sliding_window_view(tokens, context + 1)[::context]
+
+
+def split_windows(tokens: np.ndarray, context: int, option: str) -> tuple[np.ndarray, np.ndarray]:
+    """Training windows, and held-out windows from the last tenth of the tokens."""
+    heldout = int(HELDOUT_SHARE * len(tokens))
+    if heldout <= context:
+        raise InputError(
+            f"{option} is too short: {len(tokens)} tokens, and holding out a tenth takes at least "
+            f"{round((context + 1) / HELDOUT_SHARE)}. Pass more text or lower --context."
+        )
+    return windows(tokens[:-heldout], context, option), windows(tokens[-heldout:], context, option)
+
+
+def spread_evenly(rows: np.ndarray, at_most: int) -> np.ndarray:
+    return rows[np.linspace(0, len(rows) - 1, min(at_most, len(rows)), dtype=int)]
