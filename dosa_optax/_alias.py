@@ -1,0 +1,169 @@
+"""`scale_by_dosa`, which chains the four stages, and the AdamW-style `dosa`."""
+
+from typing import Any
+
+import optax
+from jax.typing import ArrayLike, DTypeLike
+
+from dosa_optax._checks import require_number
+from dosa_optax._division import Division, Request
+from dosa_optax._options import Mask, Pins, Promotion, Sharding, Sketch
+from dosa_optax._stages.anchor import factored_anchor
+from dosa_optax._stages.blend import Alpha, anchored_blend
+from dosa_optax._stages.select import lcb_select
+from dosa_optax._stages.sketch import sketch_moments
+from dosa_optax._storage.budget import Budget
+from dosa_optax._storage.layout import Hints
+
+
+def scale_by_dosa(
+    budget: str | float = "10%",
+    *,
+    b1: ArrayLike = 0.9,
+    b2: ArrayLike = 0.999,
+    eps: ArrayLike = 1e-8,
+    eps_root: ArrayLike = 0.0,
+    mu_dtype: DTypeLike | None = None,
+    nesterov: bool = False,
+    clipping_threshold: ArrayLike | str | None = "auto",
+    anchor: str = "factored",
+    alpha: Alpha = None,
+    widths: Any = None,
+    radius: str = "empirical",
+    sketch: Sketch | None = None,
+    promotion: Promotion | None = None,
+    stacked: Mask = None,
+    pins: Pins | None = None,
+    sharding: Sharding | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Rescales gradients as Adam would, keeping only the state that fits in `budget`.
+
+    Every large tensor starts on a cheap anchor `v0`, with update `g / (sqrt(v0) + eps)`. The rest
+    of the budget is a pool, from which blocks are given an exact `v` or momentum as their lower
+    confidence bounds earn it. This is the chain of `factored_anchor`, `sketch_moments`,
+    `lcb_select` and `anchored_blend`.
+
+    Args:
+      budget: all the state, as a share of float32 AdamW's 8 bytes a parameter (`"10%"`, `0.1`)
+        or as a size (`"512MiB"`). A share below the floor runs at the floor; a size below it is
+        an error. At 100% this is `optax.scale_by_adam`.
+      b1: the decay of momentum.
+      b2: the decay of the second moment.
+      eps: added outside the square root, as in AdamW.
+      eps_root: added inside the square root; the paper's epsilon.
+      mu_dtype: the dtype of exact tensors' momentum. None is float32.
+      nesterov: use Nesterov's form of momentum.
+      clipping_threshold: the largest RMS of a tensor's update. `"auto"` is 1 for compressed
+        tensors and none for exact ones; a number applies to both; None turns it off.
+      anchor: `"factored"`, `"8bit"`, or a low rank such as `"rank4"` (section 3.3).
+      alpha: Eq. 8's coefficient: a number, a schedule, `"per_tensor"` (Proposition 4),
+        `"global"` (Eq. 9), `"global_fixed_hash"` (our correction of it) or `"lcb"`. None, the
+        default, keeps no sketches.
+      widths: `"proportional"` (the default), `"uniform"`, `"linear"`, `"sqrt"`, or explicit
+        widths as an integer, a tree or a function of the parameters.
+      radius: `"empirical"` (our extension) or `"paper"`, the certificate of Eq. 4.
+      sketch: see `Sketch`.
+      promotion: see `Promotion`.
+      stacked: a mask of the tensors whose first axis counts layers, as `scan` makes them.
+      pins: see `Pins`.
+      sharding: see `Sharding`.
+
+    Examples:
+      >>> import dosa_optax as dosa, jax.numpy as jnp, optax
+      >>> params = {"w": jnp.ones((512, 512))}
+      >>> tx = optax.chain(dosa.scale_by_dosa(budget="10%"), optax.scale(-1e-3))
+      >>> state = tx.init(params)
+      >>> updates, state = tx.update(params, state)
+      >>> float(dosa.metrics(state)["share_of_adamw"]) <= 0.1
+      True
+    """
+    hints = Hints(stacked, pins, sharding)
+    request = Request(
+        Budget.parse(budget), hints, anchor, mu_dtype, alpha, widths, radius, sketch, promotion
+    )
+
+    def stages(division: Division) -> optax.GradientTransformationExtraArgs:
+        shared: dict[str, Any] = {"stacked": stacked, "pins": division.pins, "sharding": sharding}
+        sketch_options: dict[str, Any] = {}
+        if division.sketch_bytes:
+            sketch_options = {"widths": widths, "sketch": request.sketch_options}
+        return optax.chain(
+            factored_anchor(
+                b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov, anchor=anchor, **shared
+            ),
+            sketch_moments(f"{division.sketch_bytes}B", **sketch_options, **shared),
+            lcb_select(f"{division.pool_bytes}B", radius=radius, promotion=promotion, **shared),
+            anchored_blend(alpha, clipping_threshold=clipping_threshold, **shared),
+        )
+
+    # Only `init` needs the sizes: after it, each stage reads its layout from its own state.
+    return optax.GradientTransformationExtraArgs(
+        lambda params: stages(request.divide(params)).init(params), stages(Division(pins)).update
+    )
+
+
+def dosa(
+    learning_rate: optax.ScalarOrSchedule,
+    b1: ArrayLike = 0.9,
+    b2: ArrayLike = 0.999,
+    eps: ArrayLike = 1e-8,
+    eps_root: ArrayLike = 0.0,
+    mu_dtype: DTypeLike | None = None,
+    weight_decay: optax.ScalarOrSchedule = 1e-4,
+    mask: Mask = None,
+    *,
+    nesterov: bool = False,
+    budget: str | float = "10%",
+    clipping_threshold: ArrayLike | str | None = "auto",
+    anchor: str = "factored",
+    alpha: Alpha = None,
+    widths: Any = None,
+    radius: str = "empirical",
+    sketch: Sketch | None = None,
+    promotion: Promotion | None = None,
+    stacked: Mask = None,
+    pins: Pins | None = None,
+    sharding: Sharding | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """DOSA with decoupled weight decay and a learning rate, to stand where `optax.adamw` stood.
+
+    Args:
+      learning_rate: a scalar or a schedule.
+      weight_decay: multiplied by the learning rate, as in `optax.adamw`.
+      mask: the parameters to decay; None decays all.
+      budget: as in `scale_by_dosa`, like the other arguments.
+
+    Examples:
+      >>> import dosa_optax as dosa, jax.numpy as jnp, optax
+      >>> params = {"w": jnp.ones((512, 512))}
+      >>> tx = dosa.dosa(0.1, budget="256KiB", weight_decay=0.5)
+      >>> updates, _ = tx.update(params, tx.init(params), params)
+      >>> round(float(optax.apply_updates(params, updates)["w"][0, 0]), 4)
+      0.85
+    """
+    for name, value in (("learning_rate", learning_rate), ("weight_decay", weight_decay)):
+        if isinstance(value, str):
+            require_number(name, value, "(-inf, inf)")
+    return optax.chain(
+        scale_by_dosa(
+            budget,
+            b1=b1,
+            b2=b2,
+            eps=eps,
+            eps_root=eps_root,
+            mu_dtype=mu_dtype,
+            nesterov=nesterov,
+            clipping_threshold=clipping_threshold,
+            anchor=anchor,
+            alpha=alpha,
+            widths=widths,
+            radius=radius,
+            sketch=sketch,
+            promotion=promotion,
+            stacked=stacked,
+            pins=pins,
+            sharding=sharding,
+        ),
+        optax.add_decayed_weights(weight_decay, mask),
+        optax.scale_by_learning_rate(learning_rate),
+    )

@@ -1,0 +1,58 @@
+"""Argument checks whose errors name the argument and the remedy."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def require_static(name: str, value: Any) -> None:
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+        raise TypeError(
+            f"`{name}` decides the shape of the optimizer state, so it cannot be traced. With "
+            f"optax.inject_hyperparams, pass static_args=({name!r},); under jax.jit, make it "
+            "a static argument."
+        )
+
+
+def require_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    require_static(name, value)
+    if not isinstance(value, str | None) or value not in choices:
+        listed = ", ".join(repr(choice) for choice in choices)
+        raise ValueError(f"`{name}` must be one of {listed}; got {value!r}.")
+
+
+def require_integer(name: str, value: Any, low: int, high: int = 2**31 - 1) -> None:
+    require_static(name, value)
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise TypeError(f"`{name}` must be an integer; got {value!r}.")
+    if not low <= value <= high:
+        raise ValueError(f"`{name}` must be from {low} to {high}; got {value}.")
+
+
+def require_number(name: str, value: Any, interval: str) -> None:
+    """Checks a scalar against an interval written like `"[0, 1)"`. Tracers pass unseen."""
+    if isinstance(value, jax.core.Tracer):
+        return
+    numeric = isinstance(value, int | float | np.number | np.ndarray | jax.Array)
+    if not numeric or isinstance(value, bool) or np.ndim(value) != 0:
+        raise TypeError(f"`{name}` must be a number in {interval}; got {value!r}.")
+    number = float(value)
+    low, high = (float(end) for end in interval[1:-1].split(","))
+    at_open_end = (number, interval[0]) == (low, "(") or (number, interval[-1]) == (high, ")")
+    if math.isnan(number) or not low <= number <= high or at_open_end:
+        raise ValueError(f"`{name}` must be in {interval}; got {number}.")
+
+
+def require_decay(name: str, value: Any) -> None:
+    # `inject_hyperparams` rounds a valid 0.999 to 1 when the parameters are bfloat16.
+    rounded = isinstance(value, jax.Array) and jnp.dtype(value.dtype).itemsize < 4
+    require_number(name, value, "[0, 1]" if rounded else "[0, 1)")
+
+
+def require_options(name: str, value: Any, kind: type) -> None:
+    if value is not None and not isinstance(value, kind):
+        raise TypeError(f"`{name}` must be a dosa.{kind.__name__}(...) or None; got {value!r}.")

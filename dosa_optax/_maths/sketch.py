@@ -1,0 +1,100 @@
+"""CountSketch along the last axis, with hashes computed where they are used.
+
+Coordinate `i` sits at row `i // width`, column `i % width` of a grid and has a hashed sign.
+`"fold"` adds it to the bucket of its column; `"scatter"` adds it to a hashed bucket.
+"""
+
+from collections.abc import Callable
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from dosa_optax._maths import hashing
+from dosa_optax._maths.numerics import lift
+
+Backend = Literal["fold", "scatter"]
+
+# The input is read in this many parts, so temporaries stay a small share of it.
+_PARTS = 16
+
+
+def encode(
+    x: jax.Array,
+    width: int,
+    seed: ArrayLike,
+    backend: Backend,
+    transform: Callable[[jax.Array], jax.Array] = lambda part: part,
+) -> jax.Array:
+    """The sketch of `transform(x)`, where `transform` is element-wise and keeps 0 at 0."""
+    length = x.shape[-1]
+    if width >= length:
+        return transform(x)
+    rows = -(-length // width)
+    part_rows = -(-rows // _PARTS)
+    parts = -(-rows // part_rows)
+    part_length, part_shape = part_rows * width, (*x.shape[:-1], part_rows, width)
+
+    def signed(part: jax.Array, index: ArrayLike) -> tuple[jax.Array, jax.Array]:
+        hashes = hashing.hash_grid((part_rows, width), seed, index * part_rows)
+        return _apply_sign(transform(part).reshape(part_shape), hashes), hashes
+
+    def static_part(index: int) -> jax.Array:
+        return pad_last(x[..., index * part_length : (index + 1) * part_length], part_length)
+
+    if backend == "fold":
+        folded = signed(static_part(0), 0)[0]
+        for index in range(1, parts):
+            folded += signed(static_part(index), index)[0]
+        return jnp.sum(folded, axis=-2)
+
+    def scatter_part(index: jax.Array, sketch: jax.Array) -> jax.Array:
+        split = pad_last(x, parts * part_length).reshape(*x.shape[:-1], parts, part_length)
+        values, hashes = signed(jax.lax.dynamic_index_in_dim(split, index, -2, False), index)
+        return sketch.at[..., _bucket(hashes, width)].add(values, mode="promise_in_bounds")
+
+    return jax.lax.fori_loop(0, parts, scatter_part, jnp.zeros_like(transform(x[..., :width])))
+
+
+def decode(sketch: jax.Array, length: int, seed: ArrayLike, backend: Backend) -> jax.Array:
+    """The unbiased estimate of every coordinate."""
+    width = sketch.shape[-1]
+    if width >= length:
+        return sketch
+    rows = -(-length // width)
+    hashes = hashing.hash_grid((rows, width), seed)
+    if backend == "fold":
+        values = jnp.broadcast_to(sketch[..., None, :], (*sketch.shape[:-1], rows, width))
+    else:
+        values = sketch.at[..., _bucket(hashes, width)].get(mode="promise_in_bounds")
+    return _apply_sign(values, hashes).reshape(*sketch.shape[:-1], rows * width)[..., :length]
+
+
+def relative_variance(length: int, width: int, backend: Backend) -> float:
+    """`e**2 = E|decoded - x|**2 / |x|**2`: how many others share a coordinate's bucket.
+
+    For a fold whose width does not divide the length, this is the mean over coordinates.
+    """
+    if width >= length:
+        return 0.0
+    if backend == "scatter":
+        return (length - 1) / width
+    rows, longer_columns = divmod(length, width)
+    return rows - 1 + longer_columns * (rows + 1) / length
+
+
+def pad_last(x: jax.Array, length: int) -> jax.Array:
+    """Extends the last axis with zeros."""
+    if x.shape[-1] == length:
+        return x
+    widths = [(0, 0, 0)] * (x.ndim - 1) + [(0, length - x.shape[-1], 0)]
+    return jax.lax.pad(x, jnp.zeros((), x.dtype), widths)
+
+
+def _apply_sign(values: jax.Array, hashes: jax.Array) -> jax.Array:
+    return jnp.where(lift(hashes >> 31, values.ndim) == 1, -values, values)
+
+
+def _bucket(hashes: jax.Array, width: int) -> jax.Array:
+    return ((hashes & 0x7FFFFFFF) % width).astype(jnp.int32)

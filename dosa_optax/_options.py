@@ -1,0 +1,156 @@
+"""Groups of options. Each is frozen, so `optax.inject_hyperparams` leaves it untraced."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+from dosa_optax._checks import require_choice, require_integer, require_number
+from dosa_optax._maths.sketch import Backend
+
+# A tree with the parameters' structure, a prefix of one, or a function from parameters to one.
+Mask = Any
+
+MOMENTUM_SIZES = {"int8": 1, "bfloat16": 2, "float32": 4}
+TIERS = ("v", *MOMENTUM_SIZES)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Pins:
+    """Tensors whose state you fix yourself (our extension).
+
+    Each field is a mask as Optax takes them: a tree of booleans, a prefix of one, or a function
+    from the parameters to one. A tensor may have `v` and one momentum format; any other overlap
+    is an error. Pinned tensors get nothing more and are never evicted.
+
+    Attributes:
+      exact: dense AdamW, 8 bytes a parameter.
+      floor: the anchor alone.
+      v: an exact second moment from the pool, 4 bytes a parameter.
+      int8: block-scaled int8 momentum from the pool.
+      bfloat16: bfloat16 momentum from the pool.
+      float32: float32 momentum from the pool.
+    """
+
+    exact: Mask = None
+    floor: Mask = None
+    v: Mask = None
+    int8: Mask = None
+    bfloat16: Mask = None
+    float32: Mask = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Sharding:
+    """How the parameters are partitioned, so that the state can be too (our extension).
+
+    Attributes:
+      specs: a `PartitionSpec` or `NamedSharding` per parameter, as a tree, a prefix or a function
+        of the parameters. None reads Flax's partitioning metadata.
+      stripes: the number of parts that the state is cut into along each mesh axis, or a mapping
+        from axis name to that number. The state is sharded on any mesh whose axis size divides it.
+    """
+
+    specs: Mask = None
+    stripes: int | Mapping[str, int] = dataclasses.field(default=8, kw_only=True)
+
+    def __post_init__(self) -> None:
+        counts = self.stripes.values() if isinstance(self.stripes, Mapping) else [self.stripes]
+        for count in counts:
+            require_integer("Sharding.stripes", count, 1)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sketch:
+    """How moments are sketched.
+
+    Attributes:
+      backend: `"scatter"` is the paper's CountSketch. `"fold"` (our extension) hashes only the
+        signs, and is several times faster.
+      share: the part of the budget above the floor that `scale_by_dosa` gives to sketches.
+        At 1 there is no pool, which is the paper's "promotions suppressed".
+      moments: `"v"` or `"mv"`. By default `scale_by_dosa` sketches `m` only if promotion reads it.
+      tail_masses: the result of `calibrate`, for `widths="linear"` and `"sqrt"`.
+      seed: selects the hash functions.
+    """
+
+    backend: Backend = "fold"
+    share: float = 0.5
+    moments: Literal["v", "mv"] | None = None
+    tail_masses: Any = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        require_choice("Sketch.backend", self.backend, ("fold", "scatter"))
+        require_number("Sketch.share", self.share, "(0, 1]")
+        require_choice("Sketch.moments", self.moments, ("v", "mv", None))
+        require_integer("Sketch.seed", self.seed, 0, 2**32 - 1)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Promotion:
+    """How the pool is handed out.
+
+    Attributes:
+      score: `"horizon"` (our extension) or `"one_step"` (Eq. 1). The default is `"horizon"`
+        unless another option needs Eq. 1. A function `(tensor name, tier) -> gain per parameter`
+        gives a fixed allocation instead, made at the first step.
+      tiers: what may be promoted, from `"v"`, `"int8"`, `"bfloat16"` and `"float32"` (momentum).
+        The default is all of them; Eq. 1 ranks only `"v"`.
+      candidates: `"blocks"`, `"tensors"` (each whole or not at all, as in the paper), or a tree
+        like a mask: False leaves a tensor out, True offers its blocks, and tensors with the same
+        string form one candidate.
+      interval: updates between decisions, the paper's `K_id`.
+      max_per_round: a cap on the promotions in one decision.
+      max_total: a cap on the promotions in the whole run.
+      price: a charge per byte, subtracted from each bound.
+      per_byte: rank by bound per byte. False ranks by the bound itself, as Algorithm 1 does.
+      hysteresis: a challenger's lower bound must beat a holder's upper bound by this share.
+        None turns eviction off. Eq. 1 never evicts.
+      confidence: the level of each interval, the paper's `1 - delta`.
+      probes: sampled coordinates per block. The default spends up to 1/16 of the allowance.
+      directions: where Eq. 1's candidates come from: `"probe"`, or `"sketch"` as in Algorithm 1.
+      gradients: what Eq. 1 scores them on: the `"next"` training gradient, or fresh `"batches"`
+        that you pass to `observe`. With batches, each update that follows some makes a decision.
+      sigma: Assumption 1's noise scale for `radius="paper"`. None estimates it.
+      seed: selects the probes and the rounding noise.
+    """
+
+    score: Literal["horizon", "one_step"] | Callable[[str, str], float] | None = None
+    tiers: Sequence[str] | None = None
+    candidates: Mask = "blocks"
+    interval: int = 10
+    max_per_round: int | None = None
+    max_total: int | None = None
+    price: float = 0.0
+    per_byte: bool = True
+    hysteresis: float | None = 0.5
+    confidence: float = 0.95
+    probes: int | None = None
+    directions: Literal["probe", "sketch"] = "probe"
+    gradients: Literal["next", "batches"] = "next"
+    sigma: float | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if not callable(self.score):
+            require_choice("Promotion.score", self.score, ("horizon", "one_step", None))
+        if self.tiers is not None:
+            if isinstance(self.tiers, str) or not self.tiers:
+                raise ValueError(f"`Promotion.tiers` must list some of {TIERS}, like ('v',).")
+            for tier in self.tiers:
+                require_choice("Promotion.tiers", tier, TIERS)
+        if isinstance(self.candidates, str):
+            require_choice("Promotion.candidates", self.candidates, ("blocks", "tensors"))
+        require_integer("Promotion.interval", self.interval, 1)
+        for name in ("max_per_round", "max_total"):
+            if getattr(self, name) is not None:
+                require_integer(f"Promotion.{name}", getattr(self, name), 0)
+        for name in ("price", "hysteresis", "sigma"):
+            if name == "price" or getattr(self, name) is not None:
+                require_number(f"Promotion.{name}", getattr(self, name), "[0, inf)")
+        require_number("Promotion.confidence", self.confidence, "(0, 1)")
+        if self.probes is not None:
+            require_integer("Promotion.probes", self.probes, 1, 4096)
+        require_choice("Promotion.directions", self.directions, ("probe", "sketch"))
+        require_choice("Promotion.gradients", self.gradients, ("next", "batches"))
+        require_integer("Promotion.seed", self.seed, 0, 2**32 - 1)

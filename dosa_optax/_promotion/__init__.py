@@ -1,0 +1,1 @@
+"""How `lcb_select` decides: its candidates, their scores, and one round of promotion."""

@@ -1,0 +1,39 @@
+"""One step's view of the candidates, at their probes."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from dosa_optax._maths import hashing
+from dosa_optax._promotion.candidates import Candidates
+from dosa_optax._promotion.rules import Rules
+from dosa_optax._storage import probes
+from dosa_optax._storage.layout import Tensor
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampler:
+    """Reads `[*stripes, blocks, probes]` values. `weights` scale their sums up to the blocks."""
+
+    candidates: Candidates
+    rules: Rules
+    offsets: jax.Array
+    weights: jax.Array
+
+    @classmethod
+    def of(cls, candidates: Candidates, rules: Rules) -> "Sampler":
+        seed = hashing.derive_seed(rules.seed)
+        return cls(candidates, rules, *probes.positions(candidates.lengths, candidates.probes, seed))
+
+    def __call__(self, values_of: Callable[[Tensor], jax.Array]) -> jax.Array:
+        parts = []
+        for tensor in self.candidates.free:
+            start = self.candidates.starts[tensor.index]
+            offsets = self.offsets[start : start + tensor.tiling.blocks]
+            parts.append(probes.sample(tensor.tiling, values_of(tensor), offsets))
+        return jnp.concatenate(parts, axis=-2)
+
+    def fold_sums(self, *terms: jax.Array) -> jax.Array:
+        return self.candidates.fold_sums(terms, self.weights)

@@ -1,0 +1,1 @@
+"""The four gradient transformations that make up DOSA."""

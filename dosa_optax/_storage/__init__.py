@@ -1,0 +1,1 @@
+"""Where the bytes go: budgets, tensor layouts, the pool and its page table."""

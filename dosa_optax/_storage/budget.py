@@ -1,0 +1,56 @@
+"""Reading a budget, and writing a size."""
+
+import dataclasses
+import re
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from dosa_optax._checks import require_static
+
+ADAMW_BYTES = 8
+
+_UNITS = {"b": 1}
+for _power, _prefix in enumerate("kmgt", start=1):
+    _UNITS |= {f"{_prefix}b": 1000**_power, f"{_prefix}ib": 1024**_power}
+
+
+@dataclasses.dataclass(frozen=True)
+class Budget:
+    """A share of float32 AdamW's state, or a size in bytes."""
+
+    amount: Fraction
+    is_share: bool
+
+    @classmethod
+    def parse(cls, budget: Any) -> "Budget":
+        require_static("budget", budget)
+        if isinstance(budget, str):
+            match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(%|[a-z]+)\s*", budget.lower())
+            if match and match[2] in _UNITS:
+                return cls(Fraction(match[1]) * _UNITS[match[2]], is_share=False)
+            if match and match[2] == "%" and Fraction(match[1]) <= 100:
+                return cls(Fraction(match[1]) / 100, is_share=True)
+        elif np.ndim(budget) == 0 and np.asarray(budget).dtype.kind in "fiu" and 0 <= budget <= 1:
+            return cls(Fraction(str(np.asarray(budget))), is_share=True)
+        raise ValueError(
+            "`budget` must be a share of AdamW's state, from 0.0 to 1.0 or '0%' to '100%', or a "
+            f"size with its unit, such as '512MiB', '2GB' or '4096B'; got {budget!r}."
+        )
+
+    def bytes_for(self, parameters: int) -> int:
+        return int(self.amount * ADAMW_BYTES * parameters if self.is_share else self.amount)
+
+
+def format_bytes(count: int) -> str:
+    size, unit = float(count), "B"
+    for larger in ("KiB", "MiB", "GiB", "TiB"):
+        if size >= 1024:
+            size, unit = size / 1024, larger
+    return f"{count} B" if unit == "B" else f"{size:.1f} {unit}"
+
+
+def spell_bytes(count: int) -> str:
+    """A size for an error message, exact enough to paste back as a budget."""
+    return f"{count}B" if count < 1024 else f"{format_bytes(count)} ({count}B)"

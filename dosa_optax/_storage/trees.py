@@ -1,0 +1,90 @@
+"""Parameter trees as named leaves, with or without Flax's boxes, and masks over them."""
+
+from typing import Any, NamedTuple
+
+import jax
+import optax
+
+Path = tuple[str, ...]
+
+
+class Leaf(NamedTuple):
+    path: Path
+    value: Any
+    # The axis names that a Flax box attaches, if there is one.
+    partitioning: Any
+
+    @property
+    def name(self) -> str:
+        return "/".join(self.path) or "(root)"
+
+
+def named_leaves(tree: Any) -> list[Leaf]:
+    """The leaves in `jax.tree.leaves` order. A box adds nothing to the path of what it holds."""
+    return [
+        Leaf(_spell(path) + (_spell(inner) if len(contents) > 1 else ()), value, _axis_names(node))
+        for path, node in jax.tree.leaves_with_path(tree, is_leaf=_is_box)
+        for contents in [jax.tree.leaves_with_path(node)]
+        for inner, value in contents
+    ]
+
+
+def per_leaf(name: str, option: Any, params: Any) -> list[Any]:
+    """An option's value for each parameter, from a tree, a prefix of it or a function."""
+    leaves = named_leaves(params)
+    if callable(option) and jax.tree_util.treedef_is_leaf(jax.tree.structure(option)):
+        option = option(params)
+    given = {
+        _spell(path): next(iter(jax.tree.leaves(node)), None) if _is_box(node) else node
+        for path, node in jax.tree.leaves_with_path(option, is_leaf=_is_box_or_gap)
+    }
+    # Gaps count as known, so that one mask serves every group of `optax.partition`.
+    known = [_spell(path) for path, _ in jax.tree.leaves_with_path(params, is_leaf=_is_box_or_gap)]
+    prefixes = {path[:end] for path in known for end in range(len(path) + 1)}
+    unknown = [path for path in given if path not in prefixes]
+    if unknown:
+        raise ValueError(
+            f"`{name}` has an entry {'/'.join(unknown[0])!r} that matches no parameter. "
+            "Give a tree with the structure of the parameters, or a prefix of it."
+        )
+    values = []
+    for leaf in leaves:
+        covering = [leaf.path[:end] for end in range(len(leaf.path) + 1)]
+        found = [path for path in covering if path in given]
+        if not found:
+            raise ValueError(f"`{name}` has no entry for the parameter {leaf.name!r}; add one.")
+        values.append(given[found[0]])
+    return values
+
+
+def resolve_mask(name: str, mask: Any, params: Any) -> list[bool]:
+    """One boolean per parameter. A mask that selects nothing is taken for a misspelt pattern."""
+    if mask is None or mask is False:
+        return [False] * len(jax.tree.leaves(params))
+    values = per_leaf(name, mask, params)
+    for value in values:
+        if value is not None and (getattr(value, "ndim", 0) or value not in (True, False)):
+            raise TypeError(f"`{name}` must hold one boolean per parameter; got {value!r}.")
+    if values and not any(values):
+        raise ValueError(f"`{name}` matches no parameter. Correct its pattern, or leave it out.")
+    return [bool(value) for value in values]
+
+
+def _spell(path: tuple[Any, ...]) -> Path:
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
+
+
+def _is_box(node: Any) -> bool:
+    """Linen's `AxisMetadata` or an NNX `Variable`, told without importing Flax."""
+    return hasattr(type(node), "unbox") or hasattr(type(node), "get_metadata")
+
+
+def _is_box_or_gap(node: Any) -> bool:
+    return node is None or isinstance(node, optax.MaskedNode) or _is_box(node)
+
+
+def _axis_names(node: Any) -> Any:
+    if hasattr(type(node), "get_metadata"):
+        metadata = node.get_metadata()
+        return metadata.get("out_sharding", metadata.get("sharding_names"))
+    return getattr(node, "names", None) if _is_box(node) else None
