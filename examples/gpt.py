@@ -79,7 +79,7 @@ class GPT(nn.Module):
 
 
 def init_params(config: GPTConfig, key: jax.Array) -> Any:
-    return GPT(config).init(key, jnp.zeros((1, 1), jnp.int32))["params"]
+    return GPT(config).lazy_init(key, jax.ShapeDtypeStruct((1, 1), jnp.int32))["params"]
 
 
 def param_shapes(config: GPTConfig) -> Any:

@@ -1,4 +1,4 @@
-"""Labelled images from tensorflow-datasets or from local arrays, and their preprocessing."""
+"""Labelled images from local arrays, and their preprocessing."""
 
 import zipfile
 from pathlib import Path
@@ -39,20 +39,6 @@ def read_arrays(path: Path, option: str) -> Images:
             f"each image, got {labels.dtype} {labels.shape}."
         )
     return Images(pixels, labels.astype(np.int32).ravel())
-
-
-def read_tfds(name: str, split: str, data_dir: Path | None) -> Images:
-    """A whole split, downloaded on first use. `data_source` needs no TensorFlow."""
-    # Slow to import, and not needed for local arrays.
-    import tensorflow_datasets as tfds
-
-    try:
-        source = tfds.data_source(name, split=split, data_dir=data_dir)
-    except tfds.core.DatasetNotFoundError:
-        raise InputError(f"--dataset: TFDS has no data set {name}. Try cifar100.") from None
-    examples = [source[index] for index in range(len(source))]
-    pixels = np.stack([example["image"] for example in examples])
-    return Images(pixels, np.array([example["label"] for example in examples], np.int32))
 
 
 def normalize(pixels: jax.Array) -> jax.Array:

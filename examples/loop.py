@@ -75,7 +75,11 @@ def evaluate(task: Task, state: TrainState, batch_size: int) -> dict[str, float]
 
 def train(task: Task, params: Any, model_state: Any, options: TrainOptions) -> TrainState:
     """Trains to `options.steps`, from the latest checkpoint if there is one. Consumes `params`."""
-    tx = optax.chain(optax.clip_by_global_norm(MAX_GRADIENT_NORM), make_optimizer(options))
+    try:
+        tx = optax.chain(optax.clip_by_global_norm(MAX_GRADIENT_NORM), make_optimizer(options))
+        first_step, state = 0, TrainState(params, model_state, jax.jit(tx.init)(params))
+    except ValueError as error:
+        raise InputError(f"--optimizer {options.optimizer}: {error}") from error
 
     # Donation lets XLA update in place. Without it the state exists twice during a step.
     @functools.partial(jax.jit, donate_argnums=0)
@@ -87,7 +91,6 @@ def train(task: Task, params: Any, model_state: Any, options: TrainOptions) -> T
         updates, opt_state = tx.update(grads, state.opt_state, state.params)
         return TrainState(optax.apply_updates(state.params, updates), model_state, opt_state), loss
 
-    first_step, state = 0, TrainState(params, model_state, jax.jit(tx.init)(params))
     with checkpoints.open_checkpoints(options) as manager:
         if manager is not None:
             first_step, state = checkpoints.restore(manager, state, options)

@@ -7,7 +7,7 @@ import jax
 def _conv_norm(
     x: jax.Array, features: int, size: int, stride: int, training: bool, name: str
 ) -> jax.Array:
-    init = nn.initializers.he_normal()
+    init = nn.initializers.variance_scaling(2.0, "fan_in", "normal")
     x = nn.Conv(features, (size, size), stride, use_bias=False, kernel_init=init, name=name)(x)
     return nn.BatchNorm(not training, momentum=0.9, name=f"{name}_norm")(x)
 
@@ -28,11 +28,12 @@ class ResidualBlock(nn.Module):
 class ResNet18(nn.Module):
     classes: int
     width: int = 64
+    stage_strides: tuple[int, ...] = (1, 2, 2, 2)
 
     @nn.compact
     def __call__(self, images: jax.Array, training: bool) -> jax.Array:
         x = nn.relu(_conv_norm(images, self.width, 3, 1, training, "stem"))
-        for stage, stride in enumerate((1, 2, 2, 2)):
+        for stage, stride in enumerate(self.stage_strides):
             features = self.width * 2**stage
             x = ResidualBlock(features, stride, name=f"stage_{stage}_a")(x, training)
             x = ResidualBlock(features, 1, name=f"stage_{stage}_b")(x, training)

@@ -19,8 +19,6 @@ class Options(TrainOptions):
 
     arrays: Path | None = None
     """A folder with train.npz and test.npz, to read in place of tensorflow-datasets."""
-    dataset: str = "cifar100"
-    """The name in tensorflow-datasets."""
     data_dir: Path | None = None
     """Where tensorflow-datasets keeps its data."""
     width: int = 64
@@ -36,7 +34,10 @@ class Options(TrainOptions):
 
 def read_split(options: Options, split: str) -> Images:
     if options.arrays is None:
-        return images.read_tfds(options.dataset, split, options.data_dir)
+        # Slow to import, and not needed for local arrays.
+        from examples import cifar_tfds
+
+        return cifar_tfds.read_split(split, options.data_dir)
     return images.read_arrays(options.arrays / f"{split}.npz", "--arrays")
 
 
@@ -69,7 +70,8 @@ def main(options: Options) -> dict[str, Any]:
             f"{heldout.pixels.shape[1:]}. Give them one shape."
         )
     model = ResNet18(int(max(train.labels.max(), heldout.labels.max())) + 1, options.width)
-    variables = dict(model.init(jax.random.key(options.seed), train.pixels[:1], training=False))
+    batch = jax.ShapeDtypeStruct((1, *train.pixels.shape[1:]), "float32")
+    variables = dict(model.lazy_init(jax.random.key(options.seed), batch, training=False))
     params = variables.pop("params")
     task = classification_task(model, train, heldout)
     return loop.train_and_report(task, params, variables, options)

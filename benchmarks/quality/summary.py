@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
@@ -79,7 +79,7 @@ def plot(by_workload: Mapping[str, Mapping[str, Outcome]], path: Path) -> None:
     others = sorted(
         {name for results in by_workload.values() for name in results if not _on_dial(name)}
     )
-    legend = {}
+    legend: dict[str, Any] = {}
     for panel, (workload, results) in enumerate(by_workload.items(), start=1):
         axes = figure.add_subplot(rows, columns, panel, title=workload, xscale="log")
         axes.set(xlabel="optimizer state, bytes", ylabel="held-out loss")

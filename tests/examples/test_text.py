@@ -1,0 +1,64 @@
+import codecs
+import gzip
+
+import numpy as np
+import pytest
+
+from examples import text
+from examples.cli import InputError
+
+SAMPLE = "Café society\nnaïve résumé\n"
+
+
+@pytest.mark.parametrize(
+    "raw",
+    [
+        SAMPLE.encode(),
+        SAMPLE.encode("utf-8-sig"),
+        SAMPLE.replace("\n", "\r\n").encode(),
+        SAMPLE.replace("\n", "\r").encode(),
+        codecs.BOM_UTF16_LE + SAMPLE.replace("\n", "\r\n").encode("utf-16-le"),
+        codecs.BOM_UTF16_BE + SAMPLE.encode("utf-16-be"),
+        codecs.BOM_UTF32_LE + SAMPLE.encode("utf-32-le"),
+    ],
+    ids=["utf-8", "bom", "crlf", "cr", "utf-16-le", "utf-16-be", "utf-32"],
+)
+def test_every_way_of_saving_gives_the_same_text(tmp_path, raw):
+    (tmp_path / "notes.txt").write_bytes(raw)
+    assert text.read_text(tmp_path / "notes.txt", "--text") == SAMPLE
+
+
+@pytest.mark.parametrize(
+    ("raw", "cause"),
+    [
+        (b"", "is empty"),
+        (codecs.BOM_UTF8 + b" \r\n", "is empty"),
+        (gzip.compress(SAMPLE.encode()), "not plain text"),
+        (SAMPLE.encode("utf-16-le"), "without a byte order mark"),
+        (("Title\n" + SAMPLE).encode("cp1252"), "line 2 .* not valid UTF-8"),
+        (SAMPLE.encode("utf-16")[:-1], "line 2 .* not valid UTF-16"),
+    ],
+    ids=["empty", "blank", "gzip", "unmarked", "cp1252", "truncated"],
+)
+def test_unreadable_text_is_refused_with_the_cause(tmp_path, raw, cause):
+    (tmp_path / "notes.txt").write_bytes(raw)
+    with pytest.raises(InputError, match=f"--text.*{cause}"):
+        text.read_text(tmp_path / "notes.txt", "--text")
+
+
+@pytest.mark.parametrize("name", ["absent.txt", "."])
+def test_a_path_that_is_no_file_is_refused(tmp_path, name):
+    with pytest.raises(InputError, match="--text: cannot read"):
+        text.read_text(tmp_path / name, "--text")
+
+
+def test_windows_predict_each_token_once_and_hold_out_the_end():
+    train, heldout = text.split_windows(np.arange(100), 4, "--text")
+    np.testing.assert_array_equal(train[:, 1:].ravel(), np.arange(1, 89))
+    np.testing.assert_array_equal(heldout, [np.arange(90, 95), np.arange(94, 99)])
+
+
+def test_the_length_that_the_error_asks_for_is_enough():
+    with pytest.raises(InputError, match=r"too short: 49 tokens.* at least 50"):
+        text.split_windows(np.arange(49), 4, "--text")
+    assert len(text.split_windows(np.arange(50), 4, "--text")[1]) == 1
