@@ -1,5 +1,4 @@
 import dataclasses
-import itertools
 import json
 
 import chex
@@ -8,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from examples import loop
+from examples import checkpoints, loop
 from examples.cli import InputError
 from examples.options import TrainOptions
 
@@ -39,22 +38,19 @@ def start():
 
 
 @pytest.mark.parametrize("optimizer", ["dosa", "adafactor"])
-def test_an_interrupted_run_resumes_to_the_unbroken_result(tmp_path, monkeypatch, optimizer):
-    options = dataclasses.replace(OPTIONS, optimizer=optimizer, budget="50%")
+def test_a_resumed_run_equals_the_unbroken_one(tmp_path, monkeypatch, optimizer):
+    options = dataclasses.replace(OPTIONS, optimizer=optimizer, budget="50%", output=tmp_path)
+    save, steps_due = checkpoints.save, []
+
+    def save_all_but_the_end(manager, step, *rest):
+        steps_due.append(step)
+        if step < 30:
+            save(manager, step, *rest)
+
+    monkeypatch.setattr(checkpoints, "save", save_all_but_the_end)
     unbroken = loop.train(TASK, *start(), options)
-    options = dataclasses.replace(options, output=tmp_path)
-    batches, first_steps = loop.batches, []
-
-    def interrupted_batches(examples, batch_size, seed, first_step):
-        first_steps.append(first_step)
-        yield from itertools.islice(batches(examples, batch_size, seed, first_step), 30)
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(loop, "batches", interrupted_batches)
-    with pytest.raises(KeyboardInterrupt):
-        loop.train(TASK, *start(), options)
     resumed = loop.train(TASK, *start(), options)
-    assert first_steps == [0, 26]
+    assert steps_due == [13, 26, 39, 40, 39, 40]
     chex.assert_trees_all_equal(resumed, unbroken)
 
 
