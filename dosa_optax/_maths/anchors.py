@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import jax
@@ -19,6 +20,8 @@ from dosa_optax._maths.numerics import (
 )
 
 Arrays = tuple[jax.Array, ...]
+# Selects or rearranges elements of a tensor, and may pad them with zeros.
+View = Callable[[jax.Array], jax.Array]
 Shapes = tuple[tuple[tuple[int, ...], DTypeLike], ...]
 
 
@@ -75,11 +78,14 @@ class Anchor(Protocol):
     ) -> tuple[Arrays, jax.Array]:
         """Moves the estimate towards `grad**2` by `weight`.
 
-        Also returns a scalar that is finite only if the gradient was, to save a pass over it.
+        Also returns a small array that is finite only if the gradient was, which saves a pass.
         """
 
-    def root(self, matrix: Matrix, arrays: Arrays) -> jax.Array:
-        """`sqrt(v0)` in the tensor's shape, as element-wise operations that XLA can fuse."""
+    def prepare(self, matrix: Matrix, arrays: Arrays) -> Arrays:
+        """The small computations that `root` needs, done once for its several readers."""
+
+    def root(self, prepared: Arrays, view: View) -> jax.Array:
+        """`view(sqrt(v0))`. Only cheap operations precede `view`: XLA fuses no others into it."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,25 +103,21 @@ class Factored:
     def update(
         self, matrix: Matrix, arrays: Arrays, grad: jax.Array, weight: jax.Array, seed: jax.Array
     ) -> tuple[Arrays, jax.Array]:
-        means = (
-            sum_of_squares(grad, matrix.column_axes) / matrix.columns,
-            sum_of_squares(grad, matrix.row_axes) / matrix.rows,
-        )
+        sums = [sum_of_squares(grad, axes) for axes in (matrix.column_axes, matrix.row_axes)]
         factors = tuple(
-            mix(factor, jnp.minimum(mean, LARGEST_GRADIENT**2), weight)
-            for factor, mean in zip(arrays, means, strict=True)
+            mix(factor, jnp.minimum(total / count, LARGEST_GRADIENT**2), weight)
+            for factor, total, count in zip(arrays, sums, (matrix.columns, matrix.rows), strict=True)
         )
-        return factors, jnp.max(means[1])
+        return factors, min(sums, key=jnp.size)
 
-    def roots(self, matrix: Matrix, arrays: Arrays) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Square roots of the row means, the column means and the grand mean."""
-        row, column = arrays[:2]
+    def prepare(self, matrix: Matrix, arrays: Arrays) -> Arrays:
+        """`sqrt(row)`, `sqrt(column / grand)` and `sqrt(grand)`."""
+        row, column = arrays
         grand = jnp.mean(column, axis=matrix.column_axes, keepdims=True)
-        return jnp.sqrt(row), jnp.sqrt(column), jnp.sqrt(grand)
+        return jnp.sqrt(row), jnp.sqrt(ratio(column, grand)), jnp.sqrt(grand)
 
-    def root(self, matrix: Matrix, arrays: Arrays) -> jax.Array:
-        row, column, grand = self.roots(matrix, arrays)
-        return row * ratio(column, grand)
+    def root(self, prepared: Arrays, view: View) -> jax.Array:
+        return view(prepared[0] * prepared[1])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,21 +136,24 @@ class EightBit:
     def update(
         self, matrix: Matrix, arrays: Arrays, grad: jax.Array, weight: jax.Array, seed: jax.Array
     ) -> tuple[Arrays, jax.Array]:
-        value = mix(jnp.exp2(self._level(arrays) / 8), jnp.square(saturate(grad)), weight)
+        previous = self.root(arrays, lambda x: x) ** 2
+        value = mix(previous, jnp.square(saturate(grad)), weight)
         position = 8 * jnp.log2(jnp.maximum(value, TINY))
         below = jnp.floor(position)
         chance = jnp.expm1((position - below) * (math.log(2) / 8)) / (2 ** (1 / 8) - 1)
         level = below + (hashing.uniform(matrix.shape, seed) < chance)
         top = jnp.max(level, axis=matrix.column_axes, keepdims=True)
         steps_down = jnp.minimum(top - level, 255)
-        return (steps_down.astype(jnp.uint8), top.astype(jnp.int16)), jnp.max(top)
+        return (steps_down.astype(jnp.uint8), top.astype(jnp.int16)), top
 
-    def root(self, matrix: Matrix, arrays: Arrays) -> jax.Array:
-        return jnp.exp2(self._level(arrays) / 16)
+    def prepare(self, matrix: Matrix, arrays: Arrays) -> Arrays:
+        return arrays
 
-    def _level(self, arrays: Arrays) -> jax.Array:
-        steps_down, top = arrays
-        return top.astype(jnp.float32) - steps_down.astype(jnp.float32)
+    def root(self, prepared: Arrays, view: View) -> jax.Array:
+        steps_down, top = (array.astype(jnp.int32) for array in prepared)
+        # The offset makes a view's zero padding decode to zero.
+        level = view(top - steps_down + 4096) - 4096
+        return jnp.exp2(level.astype(jnp.float32) / 16)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -185,15 +190,16 @@ class LowRank:
         factors, witness = Factored().update(matrix, arrays[:2], grad, weight, seed)
         return (*factors, new_left, new_right), witness
 
-    def root(self, matrix: Matrix, arrays: Arrays) -> jax.Array:
-        left, right = arrays[2:]
-        row_shape, column_shape = arrays[0].shape, arrays[1].shape
-        estimate = sum(
-            left[..., k].reshape(row_shape) * right[..., k].reshape(column_shape)
-            for k in range(left.shape[-1])
-        )
-        floor = 0.25 * Factored().root(matrix, arrays)
-        return jnp.maximum(jnp.sqrt(jnp.maximum(estimate, 0.0)), floor)
+    def prepare(self, matrix: Matrix, arrays: Arrays) -> Arrays:
+        row, column, left, right = arrays
+        shaped = left.reshape(*row.shape, -1), right.reshape(*column.shape, -1)
+        return *Factored().prepare(matrix, (row, column))[:2], *shaped
+
+    def root(self, prepared: Arrays, view: View) -> jax.Array:
+        left, right = prepared[2:]
+        estimate = jnp.asarray(sum(left[..., k] * right[..., k] for k in range(left.shape[-1])))
+        floor = 0.25 * Factored().root(prepared, view)
+        return jnp.maximum(jnp.sqrt(jnp.maximum(view(estimate), 0.0)), floor)
 
 
 def _unit_peak(x: jax.Array) -> jax.Array:

@@ -1,9 +1,12 @@
 """Float32 guards and running averages shared by every moment."""
 
-from typing import NamedTuple
+import zlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 # Leaves room to square a gradient and sum millions of the squares in float32.
@@ -43,10 +46,26 @@ def widen(gradient: jax.Array) -> jax.Array:
 
 def sum_of_squares(x: jax.Array, axes: tuple[int, ...] | None = None) -> jax.Array:
     """`sum(x * x)` in float32, keeping the reduced axes."""
-    # XLA's CPU back end fuses a square into its reduction only if no other reduction shares
-    # it. The barrier stops the sharing, and with it a temporary as large as the tensor.
-    x = widen(jax.lax.optimization_barrier(x))
+    x = widen(unshared(x, f"squares over {axes}"))
     return jnp.sum(x * x, axis=axes, keepdims=True)
+
+
+def unshared(x: jax.Array, purpose: str) -> jax.Array:
+    """`x`, with work on it kept apart from equal work done for another purpose.
+
+    XLA merges equal expressions, then stores what two readers share. For a gradient's square
+    that is a temporary as large as the tensor, which is slower than squaring twice.
+    """
+    return jax.lax.optimization_barrier((x, np.uint32(zlib.crc32(purpose.encode()))))[0]
+
+
+def inside_loop(index: jax.Array, compute: Callable[[], Any]) -> Any:
+    """`compute()`, in a loop over `index`, for a slice of a whole-tensor expression.
+
+    XLA would hoist the expression out of the loop and store it. It hoists nothing from a branch.
+    """
+    shapes = jax.eval_shape(compute)
+    return jax.lax.cond(index >= 0, compute, lambda: jax.tree.map(jnp.zeros_like, shapes))
 
 
 def newest_weight(decay: ArrayLike, count: ArrayLike) -> jax.Array:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from dosa_optax._maths import hashing
-from dosa_optax._maths.numerics import lift
+from dosa_optax._maths.numerics import inside_loop, lift
 
 Backend = Literal["fold", "scatter"]
 
@@ -50,8 +50,11 @@ def encode(
         return jnp.sum(folded, axis=-2)
 
     def scatter_part(index: jax.Array, sketch: jax.Array) -> jax.Array:
-        split = pad_last(x, parts * part_length).reshape(*x.shape[:-1], parts, part_length)
-        values, hashes = signed(jax.lax.dynamic_index_in_dim(split, index, -2, False), index)
+        def take() -> jax.Array:
+            split = pad_last(x, parts * part_length).reshape(*x.shape[:-1], parts, part_length)
+            return jax.lax.dynamic_index_in_dim(split, index, -2, keepdims=False)
+
+        values, hashes = signed(inside_loop(index, take), index)
         return sketch.at[..., _bucket(hashes, width)].add(values, mode="promise_in_bounds")
 
     return jax.lax.fori_loop(0, parts, scatter_part, jnp.zeros_like(transform(x[..., :width])))

@@ -36,9 +36,14 @@ class SelectState(NamedTuple):
         start = self.blueprint.candidates.starts.get(tensor.index)
         return None if start is None else self.ledger.window(start, tensor.tiling.blocks)
 
-    def moments(self, tensor: Tensor) -> pools.Moments | None:
-        window = self.window(tensor)
-        return None if window is None else pools.read(self.pool, window, tensor.tiling)
+    def moments(self, tensor: Tensor, block: jax.Array | None = None) -> pools.Moments | None:
+        """A tensor's pooled moments in its own shape, or those of one of its blocks."""
+        window, tiling = self.window(tensor), tensor.tiling
+        if window is None:
+            return None
+        if block is not None:
+            return pools.read(self.pool, window.window(block, 1), tiling.span)
+        return jax.tree.map(tiling.from_blocks, pools.read(self.pool, window, tiling.span))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

@@ -1,12 +1,14 @@
 """One step's view of the candidates, at their probes."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
 from dosa_optax._maths import hashing
+from dosa_optax._maths.anchors import View
 from dosa_optax._promotion.candidates import Candidates
 from dosa_optax._promotion.rules import Rules
 from dosa_optax._storage import probes
@@ -27,12 +29,12 @@ class Sampler:
         seed = hashing.derive_seed(rules.seed)
         return cls(candidates, rules, *probes.positions(candidates.lengths, candidates.probes, seed))
 
-    def __call__(self, values_of: Callable[[Tensor], jax.Array]) -> jax.Array:
+    def __call__(self, read: Callable[[Tensor, View], jax.Array]) -> jax.Array:
         parts = []
         for tensor in self.candidates.free:
             start = self.candidates.starts[tensor.index]
             offsets = self.offsets[start : start + tensor.tiling.blocks]
-            parts.append(probes.sample(tensor.tiling, values_of(tensor), offsets))
+            parts.append(read(tensor, functools.partial(probes.sample, tensor.tiling, offsets)))
         return jnp.concatenate(parts, axis=-2)
 
     def fold_sums(self, *terms: jax.Array) -> jax.Array:

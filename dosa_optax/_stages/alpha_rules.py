@@ -1,5 +1,6 @@
 """Choosing the blend coefficient online, with no exact `v` to look at."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,12 +8,15 @@ import jax
 import jax.numpy as jnp
 
 from dosa_optax._maths import blend, hashing, lcb, scores, sketch
+from dosa_optax._maths.anchors import View
 from dosa_optax._maths.evidence import Series
-from dosa_optax._maths.numerics import lift, ratio, saturate
+from dosa_optax._maths.numerics import lift, ratio
 from dosa_optax._stages.carrier import Handoff
 from dosa_optax._storage import probes
 from dosa_optax._storage.blueprint import Slot, striped
 from dosa_optax._storage.layout import Layout, Tensor
+
+Reader = Callable[[Tensor, View], jax.Array]
 
 RULES = ("per_tensor", "global", "global_fixed_hash", "lcb")
 GRID = (0.0, 0.25, 0.5, 0.75, 1.0)
@@ -67,8 +71,8 @@ def lcb_greedy(
     """Eq. 1 for each value of `GRID`, on the gradient after the one that built its step."""
     tensors, hyper = handoff.sketch.blueprint.tensors, handoff.hyper
 
-    def sampled(values_of: Callable[[Tensor], jax.Array]) -> tuple[jax.Array, jax.Array]:
-        pairs = [_sample(t, values_of(t), _TRIAL_PROBES) for t in tensors]
+    def sampled(read: Reader) -> tuple[jax.Array, jax.Array]:
+        pairs = [_sample(t, read, _TRIAL_PROBES) for t in tensors]
         values, weights = (jnp.concatenate(parts, axis=-1) for parts in zip(*pairs, strict=True))
         return values, weights
 
@@ -76,7 +80,7 @@ def lcb_greedy(
         v = blend.blend(trial.anchor, trial.decoded, alpha, floor)
         return -trial.grad / hyper.denominator(jnp.sqrt(v))
 
-    grad, weights = sampled(lambda tensor: saturate(handoff.grads[tensor.index]))
+    grad, weights = sampled(handoff.grad)
     taken = step(alpha[0])
     smoothness = scores.secant_smoothness(
         *(jnp.linalg.norm((x * jnp.sqrt(weights)).ravel()) for x in (grad - trial.grad, taken))
@@ -92,8 +96,8 @@ def lcb_greedy(
     choice, series = lcb.reconsider(series, incumbent, due, _DECAY, _CONFIDENCE)
     return jnp.broadcast_to(grid[choice], alpha.shape), Trial(
         grad,
-        sampled(handoff.anchor.root)[0] ** 2,
-        sampled(lambda tensor: handoff.sketch.decode("v", tensor))[0],
+        sampled(handoff.root)[0] ** 2,
+        sampled(functools.partial(handoff.sketch.decode, "v"))[0],
         series,
     )
 
@@ -101,7 +105,7 @@ def lcb_greedy(
 def _residual(tensor: Tensor, handoff: Handoff) -> jax.Array:
     """`r = |Sv - Sv0| / |Sv|` and `log |v|`: a sketch preserves norms."""
     sketched = handoff.sketch.sketch("v", tensor)
-    anchor = handoff.sketch.blueprint.encode(tensor, handoff.anchor.root(tensor), square=True)
+    anchor = handoff.sketch.blueprint.encode(tensor, handoff.root(tensor), square=True)
     unit = jnp.max(jnp.abs(sketched))
     gap, norm = (jnp.linalg.norm(ratio(x, unit).ravel()) for x in (sketched - anchor, sketched))
     return jnp.stack([jnp.where(norm > 0, ratio(gap, norm), 0.0), jnp.log(unit) + jnp.log(norm)])
@@ -110,8 +114,8 @@ def _residual(tensor: Tensor, handoff: Handoff) -> jax.Array:
 def _log_mean_w(tensor: Tensor, handoff: Handoff) -> jax.Array:
     """The mean importance weight, with the anchor standing in for `v`."""
     hyper = handoff.hyper
-    grad, weights = _sample(tensor, saturate(handoff.grads[tensor.index]), _IMPORTANCE_PROBES)
-    root, _ = _sample(tensor, handoff.anchor.root(tensor), _IMPORTANCE_PROBES)
+    grad, weights = _sample(tensor, handoff.grad, _IMPORTANCE_PROBES)
+    root, _ = _sample(tensor, handoff.root, _IMPORTANCE_PROBES)
     log_w = blend.log_importance(grad, hyper.denominator(root) ** 2)
     return jax.nn.logsumexp(log_w + jnp.log(weights / float(tensor.size)))
 
@@ -121,8 +125,9 @@ def _per_block(tensor: Tensor, probes: int) -> int:
     return -(-probes * tiling.slices // (tiling.blocks * tiling.lanes))
 
 
-def _sample(tensor: Tensor, x: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+def _sample(tensor: Tensor, read: Reader, count: int) -> tuple[jax.Array, jax.Array]:
     tiling, seed = tensor.tiling, hashing.derive_seed(tensor.index)
     offsets, weights = probes.positions(tiling.block_lengths(), _per_block(tensor, count), seed)
-    values = probes.sample(tiling, x, offsets).reshape(*tiling.stripes, -1)
+    values = read(tensor, functools.partial(probes.sample, tiling, offsets))
+    values = values.reshape(*tiling.stripes, -1)
     return values, lift(weights.ravel(), values.ndim)

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from dosa_optax import _checks
 from dosa_optax._maths import anchors, hashing
-from dosa_optax._maths.numerics import Hyperparameters, mix, newest_weight, saturate, sum_of_squares
+from dosa_optax._maths.numerics import Hyperparameters, mix, newest_weight, saturate
 from dosa_optax._options import Mask, Pins, Sharding
 from dosa_optax._stages.carrier import Handoff, UnfinishedDosaUpdate, advance, rebox
 from dosa_optax._storage import placement
@@ -19,6 +19,7 @@ from dosa_optax._storage.layout import Hints, Layout, Tensor
 
 _DEFAULT_B2 = 0.999
 _SMALLEST_EPS = 1e-18
+_JOINED_SIZE = 2**14
 
 
 class AnchorState(NamedTuple):
@@ -31,13 +32,6 @@ class AnchorState(NamedTuple):
     mu: Any
     nu: Any
     anchors: Any
-
-    def arrays(self, tensor: Tensor) -> anchors.Arrays:
-        return self.anchors[self.blueprint.layout.compressed_position[tensor.index]]
-
-    def root(self, tensor: Tensor) -> jax.Array:
-        """The square root of a compressed tensor's anchor."""
-        return self.blueprint.anchor.root(tensor.matrix, self.arrays(tensor))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -154,9 +148,8 @@ def factored_anchor(
         grads = state.blueprint.layout.gradient_leaves(updates)
         handoff = Handoff(grads, hyperparameters(b1, b2, eps, eps_root))
         new = advance(_step, state, handoff)
-        carrier = UnfinishedDosaUpdate(
-            handoff._replace(anchor=new), jax.tree.structure(updates), "factored_anchor"
-        )
+        handoff = handoff._replace(anchor=new, factors=prepare_factors(new))
+        carrier = UnfinishedDosaUpdate(handoff, jax.tree.structure(updates), "factored_anchor")
         return carrier, rebox(new, state)
 
     return optax.GradientTransformation(init, update)
@@ -179,6 +172,12 @@ def hyperparameters(
     )
 
 
+@jax.jit
+def prepare_factors(state: AnchorState) -> dict[int, anchors.Arrays]:
+    pairs = zip(state.blueprint.layout.compressed, state.anchors or (), strict=True)
+    return {t.index: state.blueprint.anchor.prepare(t.matrix, arrays) for t, arrays in pairs}
+
+
 def exact_updates(state: AnchorState, handoff: Handoff) -> list[jax.Array]:
     """Adam's update for each exact tensor, from moments that already include this step."""
     hyper, count = handoff.hyper, state.count.astype(jnp.float32)
@@ -190,7 +189,7 @@ def exact_updates(state: AnchorState, handoff: Handoff) -> list[jax.Array]:
     ):
         mu = mu.astype(jnp.float32)
         if state.blueprint.nesterov:
-            grad = saturate(handoff.grads[tensor.index])
+            grad = handoff.grad(tensor)
             momentum = mix(mu * next_mu_scale, grad * mu_scale, 1 - hyper.b1)
         else:
             momentum = mu * mu_scale
@@ -214,9 +213,13 @@ def _step(state: AnchorState, handoff: Handoff) -> AnchorState:
         new, witness = blueprint.anchor.update(tensor.matrix, old, grad, weight, seed)
         arrays.append(new)
         witnesses.append(witness)
+    finite = state.finite
     if layout.compressed:
-        witnesses += [sum_of_squares(grads[tensor.index]).reshape(()) for tensor in layout.exact]
-    finite = state.finite & jnp.isfinite(jnp.array(witnesses)).all()
+        # Joined into one reduction: a kernel for each of hundreds of vectors compiles slowly.
+        witnesses += [
+            v if v.size <= _JOINED_SIZE and not layout.stripes else jnp.max(v) for v in nu
+        ]
+        finite &= jnp.isfinite(jnp.concatenate([x.ravel() for x in witnesses])).all()
     return state._replace(
         count=count,
         finite=finite,

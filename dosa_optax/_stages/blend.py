@@ -9,8 +9,9 @@ import optax
 from jax.typing import ArrayLike
 
 from dosa_optax import _checks
+from dosa_optax._maths.anchors import View
 from dosa_optax._maths.blend import ANCHOR_SHARE, blend, clipping_factor
-from dosa_optax._maths.numerics import mix, saturate
+from dosa_optax._maths.numerics import mix
 from dosa_optax._options import Mask, Pins, Sharding
 from dosa_optax._stages import alpha_rules, carrier, clipping
 from dosa_optax._stages.anchor import exact_updates
@@ -144,8 +145,8 @@ def _step(
 def _clipped_update(
     tensor: Tensor, handoff: Handoff, alpha: jax.Array | None, settings: _Settings
 ) -> jax.Array:
-    def update() -> jax.Array:
-        return _compressed_update(tensor, handoff, alpha, settings.floor)
+    def update(block: jax.Array | None = None) -> jax.Array:
+        return _compressed_update(tensor, block, handoff, alpha, settings.floor)
 
     if settings.compressed_threshold is None:
         return update()
@@ -162,19 +163,27 @@ def _clipped_update(
 
 
 def _compressed_update(
-    tensor: Tensor, handoff: Handoff, alpha: jax.Array | None, floor: jax.Array
+    tensor: Tensor,
+    block: jax.Array | None,
+    handoff: Handoff,
+    alpha: jax.Array | None,
+    floor: jax.Array,
 ) -> jax.Array:
+    """The unclipped update of a whole tensor, or of one block of it."""
+    view: View = (lambda whole: whole) if block is None else tensor.one_block(block)
     hyper, select = handoff.hyper, handoff.select
-    grad, anchor = saturate(handoff.grads[tensor.index]), handoff.anchor.root(tensor)
+    grad, anchor = handoff.grad(tensor, view), handoff.root(tensor, view)
     root = anchor
     if alpha is not None:
-        root = jnp.sqrt(blend(anchor * anchor, handoff.sketch.decode("v", tensor), alpha, floor))
-    moments = None if select is None else select.moments(tensor)
+        decoded = handoff.sketch.decode("v", tensor, view)
+        root = jnp.sqrt(blend(anchor * anchor, decoded, alpha, floor))
+    moments = None if select is None else select.moments(tensor, block)
     if moments is None:
         return grad / hyper.denominator(root)
 
     if select.blueprint.has_v:
-        anchor, root = (jnp.where(moments.has_v, jnp.sqrt(moments.v), x) for x in (anchor, root))
+        exact = jnp.sqrt(moments.v)
+        anchor, root = (jnp.where(moments.v_age > 0, exact, x) for x in (anchor, root))
     direction = grad / hyper.denominator(root)
     if not select.blueprint.momentum_sizes:
         return direction
@@ -183,9 +192,9 @@ def _compressed_update(
         # Pooled momentum is in the anchor's units.
         momentum *= hyper.denominator(anchor) / hyper.denominator(root)
     if handoff.anchor.blueprint.nesterov:
-        decay = momentum_decay(hyper.b1, jnp.maximum(select.window(tensor).age[:, 1] - 1, 0))
-        momentum = mix(momentum, direction, 1 - tensor.tiling.spread(decay))
-    return jnp.where(moments.has_momentum, momentum, direction)
+        decay = momentum_decay(hyper.b1, moments.momentum_age - 1)
+        momentum = mix(momentum, direction, 1 - decay)
+    return jnp.where(moments.momentum_age > 0, momentum, direction)
 
 
 def _clip(

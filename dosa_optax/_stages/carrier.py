@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from dosa_optax._maths.numerics import Hyperparameters
+from dosa_optax._maths.anchors import View
+from dosa_optax._maths.numerics import Hyperparameters, saturate
 from dosa_optax._storage import placement
 from dosa_optax._storage.blueprint import Blueprint
+from dosa_optax._storage.layout import Tensor
 
 ORDER = ("factored_anchor", "sketch_moments", "lcb_select", "anchored_blend")
 _ADVICE = (
@@ -26,6 +28,15 @@ class Handoff(NamedTuple):
     anchor: Any = None
     sketch: Any = None
     select: Any = None
+    factors: Any = None
+
+    def grad(self, tensor: Tensor, view: View = lambda whole: whole) -> jax.Array:
+        """A gradient in float32, safe to square."""
+        return saturate(view(self.grads[tensor.index]))
+
+    def root(self, tensor: Tensor, view: View = lambda whole: whole) -> jax.Array:
+        """The square root of a compressed tensor's anchor."""
+        return self.anchor.blueprint.anchor.root(self.factors[tensor.index], view)
 
 
 class UnfinishedDosaUpdate:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from dosa_optax._maths.anchors import Factored
-from dosa_optax._maths.numerics import widen
+from dosa_optax._maths.numerics import inside_loop, unshared, widen
 from dosa_optax._maths.words import QUARTERS
 from dosa_optax._stages.carrier import Handoff
 from dosa_optax._storage.layout import Tensor
@@ -18,14 +18,14 @@ def plain(tensor: Tensor, update: jax.Array) -> jax.Array:
     return jnp.mean(update * update, axis=axes).reshape(tensor.matrix.slices)
 
 
-def by_blocks(tensor: Tensor, update: Callable[[], jax.Array]) -> jax.Array:
+def by_blocks(tensor: Tensor, update: Callable[[jax.Array | None], jax.Array]) -> jax.Array:
     """`plain` for an unsharded tensor, computing one block of the update at a time."""
     tiling = tensor.tiling
     if tiling.blocks == 1:
-        return plain(tensor, update())
+        return plain(tensor, update(None))
 
     def energy(block: jax.Array) -> jax.Array:
-        values = jax.lax.dynamic_index_in_dim(tiling.to_blocks(update()), block)
+        values = inside_loop(block, lambda: update(block))
         return jnp.sum(values * values)
 
     energies = jax.lax.map(energy, jnp.arange(tiling.blocks, dtype=jnp.int32))
@@ -47,17 +47,17 @@ def from_factors(tensor: Tensor, handoff: Handoff) -> jax.Array:
     negligible or dominant, and differ slightly in between.
     """
     matrix, tiling = tensor.matrix, tensor.tiling
-    roots = Factored().roots(matrix, handoff.anchor.arrays(tensor))
-    row, column, grand = map(handoff.hyper.denominator, roots)
+    row, column, grand = handoff.factors[tensor.index]
+    row, column, grand = map(handoff.hyper.denominator, (row, column * grand, grand))
     row_weight, pooled = 1 / row, jnp.zeros(matrix.slices, jnp.float32)
     window = None if handoff.select is None else handoff.select.window(tensor)
     if window is not None:
-        paged = (window.held > 0).any(axis=1).reshape(matrix.slices, -1)
+        paged = (window.age[:, 0] + window.age[:, 1] != 0).reshape(matrix.slices, -1)
         rows_per_block = QUARTERS * tiling.span // matrix.columns
         paged_rows = jnp.repeat(paged, rows_per_block, axis=1)[:, : matrix.rows]
         row_weight = jnp.where(paged_rows.reshape(row.shape), 0.0, row_weight)
         pooled = window.energy.reshape(matrix.slices, -1).sum(axis=1)
-    grad = widen(jax.lax.optimization_barrier(handoff.grads[tensor.index]))
+    grad = widen(unshared(handoff.grads[tensor.index], "clipping"))
     scaled = grad * row_weight * (grand / column)
     anchored = jnp.sum(scaled * scaled, axis=matrix.row_axes + matrix.column_axes)
     return (anchored.reshape(matrix.slices) + pooled) / float(matrix.rows * matrix.columns)

@@ -11,7 +11,6 @@ import optax
 
 from dosa_optax._maths import hashing
 from dosa_optax._maths.lcb import Bounds
-from dosa_optax._maths.numerics import saturate
 from dosa_optax._options import Mask, Pins, Promotion, Sharding
 from dosa_optax._promotion import horizon, one_step
 from dosa_optax._promotion.decision import decide
@@ -81,7 +80,7 @@ def run_round(state: SelectState, bounds: Bounds) -> SelectState:
 def horizon_round(state: SelectState, sampler: Sampler, handoff: Handoff) -> SelectState:
     anchor = handoff.anchor
     bounds, remembered = horizon.assess(
-        state.probes, sampler, sampler(anchor.root), state.ledger, handoff.hyper, anchor.count
+        state.probes, sampler, sampler(handoff.root), state.ledger, handoff.hyper, anchor.count
     )
     return run_round(state._replace(probes=state.probes._replace(remembered=remembered)), bounds)
 
@@ -105,7 +104,7 @@ def _step(state: SelectState, handoff: Handoff) -> SelectState:
 
     anchor, members = handoff.anchor, blueprint.candidates.members
     sources = [
-        paging.Source(t.tiling, handoff.grads[t.index], functools.partial(anchor.root, t))
+        paging.Source(t, handoff.grads[t.index], functools.partial(handoff.root, t))
         for t, _ in members
     ]
     step = paging.Step(
@@ -137,7 +136,7 @@ def _identify(state: SelectState, handoff: Handoff) -> SelectState:
         return when(state.record.rounds == 0, fixed_round)
 
     sampler = Sampler.of(state.blueprint.candidates, rules)
-    grad = sampler(lambda tensor: saturate(handoff.grads[tensor.index]))
+    grad = sampler(handoff.grad)
     if rules.score == "horizon":
         state = state._replace(probes=horizon.observe(state.probes, grad, hyper, anchor.count))
         return when(due, lambda state: horizon_round(state, sampler, handoff))
@@ -167,6 +166,6 @@ def freeze_directions(
         decoded = m, v
     has_v = state.ledger.held[: len(sampler.weights), 0] > 0
     probes = one_step.freeze(
-        state.probes, fresh, grad, sampler(anchor.root), decoded, has_v, handoff.hyper, anchor.count
+        state.probes, fresh, grad, sampler(handoff.root), decoded, has_v, handoff.hyper, anchor.count
     )
     return state._replace(probes=probes)

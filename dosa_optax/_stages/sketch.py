@@ -9,6 +9,7 @@ import optax
 
 from dosa_optax import _checks
 from dosa_optax._maths import hashing, sketch, widths as width_policies
+from dosa_optax._maths.anchors import View
 from dosa_optax._maths.numerics import mix, newest_weight, saturate
 from dosa_optax._options import Mask, Pins, Sharding, Sketch
 from dosa_optax._stages.carrier import Handoff, middle_stage
@@ -29,11 +30,11 @@ class SketchState(NamedTuple):
     def sketch(self, moment: str, tensor: Tensor) -> jax.Array:
         return getattr(self, moment)[self.blueprint.position(tensor)]
 
-    def decode(self, moment: str, tensor: Tensor) -> jax.Array:
+    def decode(self, moment: str, tensor: Tensor, view: View) -> jax.Array:
         blueprint, tiling = self.blueprint, tensor.tiling
         seed = blueprint.tensor_seed(tensor)
         decoded = sketch.decode(self.sketch(moment, tensor), tiling.length, seed, blueprint.backend)
-        return tiling.from_stripes(decoded)
+        return view(tiling.from_stripes(decoded))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

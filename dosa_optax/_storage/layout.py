@@ -1,9 +1,9 @@
 """The static description of a model that all four stages share."""
 
+import collections
 import dataclasses
-import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -52,6 +52,9 @@ class Tensor:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    def one_block(self, block: jax.Array) -> Callable[[jax.Array], jax.Array]:
+        return lambda x: self.tiling.one_block(x, block, self.matrix.columns)
+
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
@@ -77,10 +80,6 @@ class Layout:
     @property
     def compressed(self) -> list[Tensor]:
         return [tensor for tensor in self.tensors if not tensor.why_exact]
-
-    @functools.cached_property
-    def compressed_position(self) -> dict[int, int]:
-        return {tensor.index: position for position, tensor in enumerate(self.compressed)}
 
     @property
     def upgradable(self) -> list[Tensor]:
@@ -134,16 +133,18 @@ class Hints:
         specs = _resolve_specs(self.sharding, params, shapes)
         stripe_axes = _disjoint_axes(specs)
         stripes = tuple(_stripe_count(self.sharding or Sharding(), axes) for axes in stripe_axes)
+        matrices = [Matrix.squarest(s, stacked[k] and len(s) > 0) for k, s in enumerate(shapes)]
         page_words = _page_words(sum(map(math.prod, shapes)), math.prod(stripes))
+        if not stripes:
+            page_words = _fit_to_rows(page_words, matrices)
 
         tensors = []
-        for index, (leaf, shape, spec) in enumerate(zip(leaves, shapes, specs, strict=True)):
-            matrix = Matrix.squarest(shape, stacked[index] and len(shape) > 0)
+        for index, (leaf, matrix, spec) in enumerate(zip(leaves, matrices, specs, strict=True)):
             sharded = tuple(spec.index(axes) if axes in spec else None for axes in stripe_axes)
             # A block cannot stay inside one layer when the layers themselves are sharded.
             slices = 1 if 0 in sharded else matrix.slices
             span = page_words if stripes else _row_aligned_span(matrix, page_words)
-            tiling = Tiling(shape, stripes, sharded, slices, span)
+            tiling = Tiling(matrix.shape, stripes, sharded, slices, span)
             why_exact = _why_exact(matrix, pins[index])
             tensors.append(Tensor(index, leaf.name, matrix, spec, why_exact, pins[index], tiling))
         return Layout(tuple(tensors), stripe_axes, stripes, page_words)
@@ -180,6 +181,19 @@ def _page_words(parameters: int, stripes: int) -> int:
     words = min(parameters // (_BLOCKS_PER_MODEL * QUARTERS), _LARGEST_PAGE)
     words = max(words, _SMALL_TENSOR // QUARTERS) // stripes
     return max(2 ** (max(words, 1).bit_length() - 1), _SMALLEST_PAGE)
+
+
+def _fit_to_rows(page_words: int, matrices: list[Matrix]) -> int:
+    """Shrinks a page to a multiple of the row lengths that cover the most parameters."""
+    weights: collections.Counter[int] = collections.Counter()
+    for matrix in matrices:
+        if not _why_exact(matrix, pins=()):
+            weights[matrix.columns] += math.prod(matrix.shape)
+    common = 1
+    for columns, _ in sorted(weights.items(), key=lambda item: (-item[1], item[0])):
+        if math.lcm(common, columns) <= page_words:
+            common = math.lcm(common, columns)
+    return page_words // common * common
 
 
 def _row_aligned_span(matrix: Matrix, page_words: int) -> int:

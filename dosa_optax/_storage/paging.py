@@ -17,26 +17,27 @@ import jax.numpy as jnp
 import numpy as np
 
 from dosa_optax._maths import hashing, words
-from dosa_optax._maths.numerics import Hyperparameters, lift, mix, saturate
+from dosa_optax._maths.anchors import View
+from dosa_optax._maths.numerics import Hyperparameters, inside_loop, lift, mix, saturate
 from dosa_optax._maths.sketch import pad_last
 from dosa_optax._maths.words import QUARTERS
 from dosa_optax._storage import pool as pools
+from dosa_optax._storage.layout import Tensor
 from dosa_optax._storage.pool import Ledger
-from dosa_optax._storage.tiling import Tiling
 
 # Bounds the temporaries of `advance_all` on a huge tensor, such as a stack of layers.
 _LARGEST_BATCH = 2**24
 
 
 class Source(NamedTuple):
-    """A tensor's gradient, and a function that gives the root of its anchor.
+    """A tensor's gradient, and a function that gives any view of its anchor's root."""
 
-    Calling `root` where the result is used lets XLA compute just the part that is needed.
-    """
-
-    tiling: Tiling
+    tensor: Tensor
     grad: jax.Array
-    root: Callable[[], jax.Array]
+    root: Callable[[View], jax.Array]
+
+    def take(self, view: View) -> tuple[jax.Array, jax.Array]:
+        return saturate(view(self.grad)), self.root(view)
 
 
 class Step(NamedTuple):
@@ -81,17 +82,22 @@ def advance_owned(
     pool: jax.Array, step: Step, sources: Sequence[Source]
 ) -> tuple[jax.Array, Ledger]:
     page_words = pool.shape[-1]
-    counts = [source.tiling.blocks for source in sources]
+    counts = [source.tensor.tiling.blocks for source in sources]
     owners = np.repeat(np.arange(len(sources), dtype=np.int32), counts)
     starts = np.cumsum([0, *counts]).tolist()
 
     def fetch(block: jax.Array, take: Callable[[jax.Array, jax.Array], Any]) -> Any:
         # Only this copy is compiled once per tensor; the page arithmetic is compiled once.
         def branch(source: Source, start: int) -> Any:
-            taken = take(*_slice_blocks(source, block - start, 1))
+            taken = take(*source.take(source.tensor.one_block(block - start)))
+            if source.tensor.tiling.span < page_words:
+                # Fused with the padding, the arithmetic would not be vectorised.
+                taken = jax.lax.optimization_barrier(taken)
             return jax.tree.map(lambda x: pad_last(x, page_words), taken)
 
         branches = [functools.partial(branch, *pair) for pair in zip(sources, starts, strict=False)]
+        if len(branches) == 1:
+            return inside_loop(block, branches[0])
         return jax.lax.switch(jnp.asarray(owners)[block], branches)
 
     def finish(block: jax.Array, progress: _Progress, direction: jax.Array) -> _Progress:
@@ -139,7 +145,9 @@ def advance_all(pool: jax.Array, step: Step, sources: Sequence[Source]) -> tuple
         source: Source, start: int, first: int | jax.Array, count: int, progress: _Progress
     ) -> _Progress:
         window = step.window(start + first, count)
-        grad, root = (pad_last(x, page_words) for x in _slice_blocks(source, first, count))
+        take = functools.partial(_slice_blocks, source, first, count)
+        taken = take() if isinstance(first, int) else inside_loop(first, take)
+        grad, root = (pad_last(x, page_words) for x in taken)
         pool, direction = progress.pool, grad / step.hyper.denominator(root)
         if step.has_v:
             pool, direction = _advance_v(pool, window, grad, root)
@@ -152,7 +160,7 @@ def advance_all(pool: jax.Array, step: Step, sources: Sequence[Source]) -> tuple
     progress, start = _Progress(pool, step.after.peak, step.after.energy), 0
     batch = max(1, _LARGEST_BATCH // (QUARTERS * page_words))
     for source in sources:
-        whole_batches, rest = divmod(source.tiling.blocks, batch)
+        whole_batches, rest = divmod(source.tensor.tiling.blocks, batch)
         advance_source = functools.partial(advance, source, start)
         if whole_batches:
             progress = jax.lax.fori_loop(
@@ -160,7 +168,7 @@ def advance_all(pool: jax.Array, step: Step, sources: Sequence[Source]) -> tuple
             )
         if rest:
             progress = advance_source(whole_batches * batch, rest, progress)
-        start += source.tiling.blocks
+        start += source.tensor.tiling.blocks
     return _close(step, progress)
 
 
@@ -214,9 +222,9 @@ def _slice_blocks(
     source: Source, first: int | jax.Array, count: int
 ) -> tuple[jax.Array, jax.Array]:
     def take(x: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_slice_in_dim(source.tiling.to_blocks(x), first, count, axis=-3)
+        return jax.lax.dynamic_slice_in_dim(source.tensor.tiling.to_blocks(x), first, count, axis=-3)
 
-    return saturate(take(source.grad)), take(source.root())
+    return source.take(take)
 
 
 def _for_each(

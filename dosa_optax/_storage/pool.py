@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from dosa_optax._maths import words
+from dosa_optax._maths.numerics import lift
 from dosa_optax._maths.words import QUARTERS
 from dosa_optax._storage.blueprint import Slot, striped
 from dosa_optax._storage.layout import Layout
-from dosa_optax._storage.tiling import Tiling
 
 UNOWNED = -1
 
@@ -47,11 +47,11 @@ class Ledger(NamedTuple):
 
 
 class Moments(NamedTuple):
-    """A tensor's pooled moments in its own shape, with masks of where they exist."""
+    """Pooled moments, element by element. One exists where its age is positive."""
 
-    has_v: jax.Array
+    v_age: jax.Array
     v: jax.Array
-    has_momentum: jax.Array
+    momentum_age: jax.Array
     momentum: jax.Array
 
 
@@ -98,15 +98,16 @@ def read_momentum(pool: jax.Array, ledger: Ledger, span: int) -> jax.Array:
     return words.unpack(_gather(pool, pages, span), size, ledger.peak)
 
 
-def read(pool: jax.Array, ledger: Ledger, tiling: Tiling) -> Moments:
-    """A tensor's moments from its window of the ledger. XLA fuses this into its reader."""
-    held = ledger.held > 0
-    return Moments(
-        tiling.spread(held[:, 0]),
-        tiling.from_blocks(read_v(pool, ledger, tiling.span)),
-        tiling.spread(held[:, 1]),
-        tiling.from_blocks(read_momentum(pool, ledger, tiling.span)),
-    )
+def read(pool: jax.Array, ledger: Ledger, span: int) -> Moments:
+    """The moments of a window of the ledger. XLA fuses this into whatever reads them."""
+    v = read_v(pool, ledger, span)
+    age_v, age_momentum = (spread(ledger.age[:, moment], v.shape) for moment in (0, 1))
+    return Moments(age_v, v, age_momentum, read_momentum(pool, ledger, span))
+
+
+def spread(per_block: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Gives every element of `[*stripes, blocks, 4, span]` the value of its block."""
+    return jnp.broadcast_to(lift(per_block[:, None, None], len(shape)), shape)
 
 
 def write(pool: jax.Array, pages: jax.Array, contents: jax.Array) -> jax.Array:

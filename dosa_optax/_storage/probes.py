@@ -20,7 +20,7 @@ def positions(lengths: np.ndarray, count: int, seed: jax.Array) -> tuple[jax.Arr
     return (edges[:, :-1] + inside).astype(jnp.int32), sizes.astype(jnp.float32)
 
 
-def sample(tiling: Tiling, x: jax.Array, offsets: jax.Array) -> jax.Array:
+def sample(tiling: Tiling, offsets: jax.Array, x: jax.Array) -> jax.Array:
     """`[*stripes, blocks, count]` values of `x`."""
     blocks = tiling.to_blocks(x).reshape(*tiling.stripes, tiling.blocks, -1)
     rows = jnp.arange(tiling.blocks, dtype=jnp.int32)[:, None]

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dosa_optax._maths.numerics import lift
 from dosa_optax._maths.sketch import pad_last
 from dosa_optax._maths.words import QUARTERS
 
@@ -90,10 +89,20 @@ class Tiling:
     def from_blocks(self, x: jax.Array) -> jax.Array:
         return self.from_stripes(x.reshape(*self.stripes, self.slices, -1)[..., : self.length])
 
-    def spread(self, per_block: jax.Array) -> jax.Array:
-        """Gives every element the value of its block."""
-        shape = (*self.stripes, self.blocks, QUARTERS, self.span)
-        return self.from_blocks(jnp.broadcast_to(lift(per_block[:, None, None], len(shape)), shape))
+    def one_block(self, x: jax.Array, block: jax.Array, row: int) -> jax.Array:
+        """`to_blocks(x)[block][None]` for an unsharded tensor whose rows have length `row`.
+
+        It gathers runs that stay inside a row, which a CPU can vectorise; padding would not.
+        """
+        run = math.gcd(row, QUARTERS * self.span)
+        runs, wanted = self.length // run, QUARTERS * self.span // run
+        if runs >= 2**31 - wanted:
+            return jax.lax.dynamic_index_in_dim(self.to_blocks(x), block)
+        layer, position = jnp.divmod(block, self.blocks_per_slice)
+        chosen = position * wanted + jnp.arange(wanted, dtype=jnp.int32)
+        taken = x.reshape(self.slices, runs, run).at[layer, jnp.minimum(chosen, runs - 1)]
+        taken = jnp.where(chosen[:, None] < runs, taken.get(mode="promise_in_bounds"), 0)
+        return taken.reshape(1, QUARTERS, self.span)
 
     def _striping(self) -> tuple[list[int], list[int], list[int], list[int]]:
         cut_of = dict(zip(self.sharded_axes, self.cuts, strict=True))

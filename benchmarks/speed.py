@@ -1,0 +1,226 @@
+"""Step time, compile time and memory of DOSA beside other optimizers, on any back end.
+
+python -m benchmarks.speed                      # the optimizer step, three models
+python -m benchmarks.speed --whole-step         # forward, backward and update
+python -m benchmarks.speed --models distilgpt2 --optimizers adamw dosa-10
+"""
+
+import dataclasses
+import functools
+import json
+import math
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import tyro
+
+import dosa_optax as dosa
+from examples import gpt
+from examples.resnet import ResNet18
+
+RATE = 1e-5
+# Every timing spans one interval between decisions, so that their cost is averaged in.
+STEPS = dosa.Promotion().interval
+TOKENS = 256
+IMAGES = 16
+
+Loss = Callable[[Any], jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    shapes: Any
+    loss: Loss | None = None
+    stacked: bool | None = None
+
+
+def _blend(backend: Any, **options: Any) -> optax.GradientTransformation:
+    return dosa.dosa(RATE, alpha=0.75, sketch=dosa.Sketch(backend=backend), **options)
+
+
+def _others(make: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    return lambda stacked: make(RATE, **options)
+
+
+OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
+    "sgd": _others(optax.sgd),
+    "adamw": _others(optax.adamw),
+    "adafactor": _others(optax.adafactor),
+    "adafactor-momentum": _others(optax.adafactor, momentum=0.9, dtype_momentum=jnp.bfloat16),
+    "lion": _others(optax.lion),
+    "galore": _others(optax.contrib.galore),
+    **{f"dosa-{b}": functools.partial(dosa.dosa, RATE, budget=f"{b}%") for b in (0, 10, 25, 100)},
+    "blend-fold": functools.partial(_blend, "fold"),
+    "blend-scatter": functools.partial(_blend, "scatter"),
+}
+
+
+def _gpt(config: gpt.GPTConfig) -> Model:
+    tokens = np.random.default_rng(0).integers(config.vocabulary, size=(1, TOKENS + 1))
+    return Model(gpt.param_shapes(config), lambda p: gpt.next_token_loss(config, p, tokens))
+
+
+def _resnet() -> Model:
+    network = ResNet18(classes=100)
+    images = np.random.default_rng(0).normal(size=(IMAGES, 32, 32, 3)).astype(np.float32)
+    shapes = jax.eval_shape(lambda: network.init(jax.random.key(0), images, True)["params"])
+
+    def loss(params: Any) -> jax.Array:
+        logits: Any = network.apply({"params": params}, images, True, mutable=["batch_stats"])[0]
+        return optax.softmax_cross_entropy_with_integer_labels(logits, jnp.arange(IMAGES)).mean()
+
+    return Model(shapes, loss)
+
+
+def _matrices(count: int, *shape: int) -> Model:
+    return Model([jax.ShapeDtypeStruct(shape, jnp.float32)] * count, stacked=len(shape) > 2 or None)
+
+
+MODELS: dict[str, Callable[[], Model]] = {
+    "distilgpt2": lambda: _gpt(gpt.DISTILGPT2),
+    "resnet18": _resnet,
+    "gpt2-medium": lambda: _gpt(gpt.GPT2_MEDIUM),
+    # For scaling: ten times the parameters, ten times the tensors, ten times the depth.
+    "base": lambda: _matrices(8, 2048, 1024),
+    "larger": lambda: _matrices(8, 20480, 1024),
+    "more": lambda: _matrices(80, 2048, 1024),
+    "stack-4": lambda: _matrices(4, 4, 1024, 1024),
+    "stack-40": lambda: _matrices(4, 40, 1024, 1024),
+}
+
+
+@dataclasses.dataclass
+class Entry:
+    """One compiled optimizer and its state."""
+
+    name: str
+    step: Any
+    state: Any
+    compile_seconds: float
+    times: list[float] = dataclasses.field(default_factory=list)
+
+    def run(self, params: Any, grads: Any) -> Any:
+        start = time.perf_counter()
+        for index in range(STEPS):
+            result = self.step(params, self.state, grads[index % 2])
+            params, self.state = jax.block_until_ready(result)
+        self.times.append((time.perf_counter() - start) / STEPS)
+        return params
+
+
+def _build(name: str, model: Model, params: Any, grads: Any) -> Entry:
+    tx = OPTIMIZERS[name](stacked=model.stacked)
+
+    def step(params: Any, state: Any, grads: Any) -> tuple[Any, Any]:
+        if grads is None and model.loss is not None:
+            grads = jax.grad(model.loss)(params)
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    state = jax.tree.map(jnp.copy, tx.init(params))
+    jax.clear_caches()
+    start = time.perf_counter()
+    compiled = jax.jit(step, donate_argnums=(0, 1)).lower(params, state, grads[0]).compile()
+    return Entry(name, compiled, state, time.perf_counter() - start)
+
+
+def _describe(entry: Entry, parameters: int, adamw_seconds: float) -> dict[str, Any]:
+    memory, seconds = entry.step.memory_analysis(), statistics.median(entry.times[1:])
+    row = {
+        "optimizer": entry.name,
+        "ms": round(1e3 * seconds, 1),
+        "x adamw": round(seconds / adamw_seconds, 2),
+        "compile s": round(entry.compile_seconds, 1),
+        "state B/param": round(_nbytes(entry.state) / parameters, 3),
+        "temporaries B/param": round(memory.temp_size_in_bytes / parameters, 3),
+        "peak MiB": round((memory.argument_size_in_bytes + memory.temp_size_in_bytes) / 2**20),
+        "pool used": "",
+    }
+    if entry.name.startswith(("dosa", "blend")) and (found := dosa.metrics(entry.state))["pages"]:
+        row["pool used"] = f"{found['pages_used'] / found['pages']:.0%}"
+    return row
+
+
+def _nbytes(tree: Any) -> int:
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
+
+
+def _random_like(shapes: Any, seed: int) -> Any:
+    rng = np.random.default_rng(seed)
+    return jax.tree.map(lambda s: jnp.asarray(rng.random(s.shape, np.float32) - 0.5) / 16, shapes)
+
+
+def _oscillating_gradients(shapes: Any) -> tuple[Any, Any]:
+    """They make DOSA fill its pool with int8 momentum: the usual case, and the most work."""
+    grads = _random_like(shapes, 1)
+    return grads, jax.tree.map(jnp.negative, grads)
+
+
+def measure(
+    model: Model, names: tuple[str, ...], whole_step: bool, rounds: int, together: int
+) -> list[dict[str, Any]]:
+    """Times the optimizers in turn, round after round, with AdamW in every batch of them."""
+    params = _random_like(model.shapes, 0)
+    grads = (None, None) if whole_step else _oscillating_gradients(model.shapes)
+    parameters = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(params))
+    adamw, rows = _build("adamw", model, params, grads), []
+    others = [name for name in names if name != "adamw"]
+    for first in range(0, max(len(others), 1), together):
+        adamw.times.clear()
+        entries = [adamw, *(_build(n, model, params, grads) for n in others[first:][:together])]
+        # The first round is not counted: it warms up, and fills DOSA's pool.
+        for _ in range(rounds + 1):
+            for entry in entries:
+                params = entry.run(params, grads)
+        reference = statistics.median(adamw.times[1:])
+        rows += [_describe(entry, parameters, reference) for entry in entries[first > 0 :]]
+    return rows
+
+
+def main(
+    models: tuple[str, ...] = ("distilgpt2", "resnet18", "gpt2-medium"),
+    optimizers: tuple[str, ...] = tuple(OPTIMIZERS),
+    whole_step: bool = False,
+    rounds: int = 3,
+    together: int = 6,
+    output: Path | None = None,
+) -> None:
+    """Prints one Markdown table per model.
+
+    Args:
+        models: also base, larger, more, stack-4 and stack-40, for scaling.
+        optimizers: those to measure; AdamW is always included.
+        whole_step: include the forward and backward pass (256 tokens, or 16 images).
+        rounds: timed rounds; the median is reported.
+        together: how many optimizers are held in memory and interleaved with AdamW.
+        output: a JSON-lines file to append the rows to.
+    """
+    for option, given, known in (("models", models, MODELS), ("optimizers", optimizers, OPTIMIZERS)):
+        if unknown := set(given) - set(known):
+            raise SystemExit(f"Unknown --{option} {sorted(unknown)}. Choose from {list(known)}.")
+    if rounds < 1 or together < 1:
+        raise SystemExit("--rounds and --together must be at least 1.")
+    device = jax.devices()[0].device_kind
+    for name in models:
+        model = MODELS[name]()
+        if whole_step and model.loss is None:
+            raise SystemExit(f"{name} is only a set of shapes. Leave out --whole-step.")
+        rows = measure(model, optimizers, whole_step, rounds, together)
+        print(f"\n{name}, {'whole' if whole_step else 'optimizer'} step, {device}\n")
+        for cells in (rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)):
+            print("|", " | ".join(map(str, cells)), "|", flush=True)
+        if output is not None:
+            context = {"model": name, "whole_step": whole_step, "device": device}
+            with output.open("a") as file:
+                file.writelines(json.dumps(context | row) + "\n" for row in rows)
+
+
+if __name__ == "__main__":
+    tyro.cli(main)
