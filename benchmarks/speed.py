@@ -202,7 +202,10 @@ def main(
         together: how many optimizers are held in memory and interleaved with AdamW.
         output: a JSON-lines file to append the rows to.
     """
-    for option, given, known in (("models", models, MODELS), ("optimizers", optimizers, OPTIMIZERS)):
+    for option, given, known in (
+        ("models", models, MODELS),
+        ("optimizers", optimizers, OPTIMIZERS),
+    ):
         if unknown := set(given) - set(known):
             raise SystemExit(f"Unknown --{option} {sorted(unknown)}. Choose from {list(known)}.")
     if rounds < 1 or together < 1:

@@ -1,10 +1,46 @@
 """DOSA for Optax: Adam's adaptivity inside a memory budget that you name."""
 
+from dosa_optax import diagnostics, plots, theory
 from dosa_optax._alias import dosa, scale_by_dosa
+from dosa_optax._calibrate import calibrate
+from dosa_optax._choose import choose_clipping, choose_rule, choose_step_size
+from dosa_optax._convert import convert
 from dosa_optax._options import Pins, Promotion, Sharding, Sketch
-from dosa_optax._report import metrics, plan, report
+from dosa_optax._plan import plan
+from dosa_optax._report import metrics, report
+from dosa_optax._rounding import apply_updates
+from dosa_optax._scoring import observe, predicted_descent
 from dosa_optax._stages.anchor import factored_anchor
 from dosa_optax._stages.blend import anchored_blend
 from dosa_optax._stages.select import lcb_select
 from dosa_optax._stages.sketch import sketch_moments
 from dosa_optax._states import check_state, state_shardings
+
+__all__ = [
+    "Pins",
+    "Promotion",
+    "Sharding",
+    "Sketch",
+    "anchored_blend",
+    "apply_updates",
+    "calibrate",
+    "check_state",
+    "choose_clipping",
+    "choose_rule",
+    "choose_step_size",
+    "convert",
+    "diagnostics",
+    "dosa",
+    "factored_anchor",
+    "lcb_select",
+    "metrics",
+    "observe",
+    "plan",
+    "plots",
+    "predicted_descent",
+    "report",
+    "scale_by_dosa",
+    "sketch_moments",
+    "state_shardings",
+    "theory",
+]

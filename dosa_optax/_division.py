@@ -110,11 +110,6 @@ class Request:
             return Division(pins, allowance * sketches.in_use, least.select.nbytes + spare)
         return Division(pins, 0, least.select.nbytes + spare)
 
-    def blueprints(self, params: Any) -> Blueprints:
-        pins, sketch_bytes, pool_bytes = self.divide(params)
-        layout = dataclasses.replace(self.hints, pins=pins).layout(params)
-        return self._design(layout, params, sketch_bytes, pool_bytes)
-
     def least(self, layout: Layout, params: Any) -> Blueprints:
         """The floor, plus whatever the layout's pins hold."""
         return self._design(layout, params, 0, 0)
@@ -125,7 +120,9 @@ class Request:
         layout = dataclasses.replace(self.hints, pins=floor_pins).layout(params)
         return self.least(layout, params).nbytes
 
-    def _design(self, layout: Layout, params: Any, sketch_bytes: int, pool_bytes: int) -> Blueprints:
+    def _design(
+        self, layout: Layout, params: Any, sketch_bytes: int, pool_bytes: int
+    ) -> Blueprints:
         widths = self.widths if sketch_bytes else None
         options = self.sketch_options
         return Blueprints(

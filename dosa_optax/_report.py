@@ -1,117 +1,16 @@
-"""Seeing where the bytes go: before training, in a logger, and as a table."""
+"""What a running optimizer has decided: as scalars for a logger, and as a table."""
 
-import dataclasses
-import inspect
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dosa_optax._alias import scale_by_dosa
 from dosa_optax._promotion.decision import tier_ladder
 from dosa_optax._states import Stages, find
-from dosa_optax._storage.blueprint import total_bytes
-from dosa_optax._storage.budget import ADAMW_BYTES, Budget, format_bytes
-from dosa_optax._storage.layout import Tensor
+from dosa_optax._storage.budget import ADAMW_BYTES, format_bytes
 from dosa_optax._storage.trees import named_leaves
-
-
-class PlanRow(NamedTuple):
-    """One tensor: how it is stored, and the bytes of that and of its sketches."""
-
-    name: str
-    shape: tuple[int, ...]
-    storage: str
-    anchor_bytes: int
-    sketch_bytes: int
-    blocks: int
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Plan:
-    """The bytes that `init` will allocate. Print it for a table.
-
-    Attributes:
-      rows: one per tensor.
-      total_bytes: all of the state.
-      budget_bytes: the budget for this model.
-      floor_bytes: the state at `budget=0.0`, without pins.
-      pool_bytes: the pages that promotion hands out.
-      adamw_bytes: float32 AdamW's state.
-    """
-
-    rows: tuple[PlanRow, ...]
-    total_bytes: int
-    budget_bytes: int
-    floor_bytes: int
-    pool_bytes: int
-    adamw_bytes: int
-
-    def __repr__(self) -> str:
-        cells = [
-            [r.name, "x".join(map(str, r.shape)), r.storage]
-            + [format_bytes(size) if size else "" for size in (r.anchor_bytes, r.sketch_bytes)]
-            + [str(r.blocks or "")]
-            for r in self.rows
-        ]
-        tensors = sum(row.anchor_bytes + row.sketch_bytes for row in self.rows)
-        totals = {
-            "tensors": tensors,
-            "pool": self.pool_bytes,
-            "probes and tables": self.total_bytes - tensors - self.pool_bytes,
-            "total": self.total_bytes,
-            "budget": self.budget_bytes,
-            "floor": self.floor_bytes,
-            "AdamW": self.adamw_bytes,
-        }
-        lines = [
-            _table(["tensor", "shape", "storage", "bytes", "sketches", "blocks"], cells),
-            "",
-            *(
-                f"{name:<18}{format_bytes(size):>12}{size / max(self.adamw_bytes, 1):>9.2%}"
-                for name, size in totals.items()
-            ),
-        ]
-        if self.budget_bytes < min(self.floor_bytes, self.adamw_bytes):
-            lines.append("The budget is below the floor, so DOSA runs at the floor.")
-        return "\n".join(lines)
-
-
-def plan(params: Any, budget: str | float = "10%", **options: Any) -> Plan:
-    """Shows where a budget will go, without allocating anything.
-
-    Args:
-      params: the parameters, or `jax.ShapeDtypeStruct`s of them.
-      budget: as in `scale_by_dosa`.
-      **options: any other argument of `scale_by_dosa`.
-
-    Examples:
-      >>> import dosa_optax as dosa, jax
-      >>> params = {"kernel": jax.ShapeDtypeStruct((768, 12, 64), "float32")}
-      >>> dosa.plan(params, budget="1MiB").rows[0].storage
-      'factored 768x768'
-    """
-    if unknown := options.keys() - inspect.signature(scale_by_dosa).parameters.keys():
-        raise TypeError(f"`plan` takes the arguments of scale_by_dosa, not {sorted(unknown)}.")
-    if not jax.tree.leaves(params):
-        raise ValueError("`params` holds no parameters to plan for.")
-
-    def design(budget: str | float, **changes: Any) -> Stages:
-        init = scale_by_dosa(budget, **(options | changes)).init
-        return find(jax.eval_shape(lambda: init(params)))[0]
-
-    stages = design(budget)
-    layout = stages.anchor.blueprint.layout
-    return Plan(
-        tuple(_plan_row(stages, tensor) for tensor in layout.tensors),
-        stages.nbytes,
-        Budget.parse(budget).bytes_for(layout.parameters),
-        design(0.0, pins=None, **_without_explicit_widths(options)).nbytes,
-        stages.select.blueprint.pages * layout.page_bytes,
-        ADAMW_BYTES * layout.parameters,
-    )
+from dosa_optax._tables import format_table
 
 
 def metrics(state: Any) -> dict[str, jax.Array]:
@@ -239,28 +138,6 @@ def report(state: Any, params: Any = None) -> Report:
     return text
 
 
-def _without_explicit_widths(options: dict[str, Any]) -> dict[str, Any]:
-    return {} if isinstance(options.get("widths"), str) else {"widths": None}
-
-
-def _plan_row(stages: Stages, tensor: Tensor) -> PlanRow:
-    anchor, sketch, matrix = stages.anchor.blueprint, stages.sketch.blueprint, tensor.matrix
-    storage = f"exact ({tensor.why_exact})"
-    if not tensor.why_exact:
-        layers = f"{matrix.slices} of " if matrix.stacked else ""
-        pins = f" (pinned {', '.join(tensor.pins)})" if tensor.pins else ""
-        storage = f"{anchor.anchor.name} {layers}{matrix.rows}x{matrix.columns}{pins}"
-    sketched = any(other.index == tensor.index for other in sketch.tensors)
-    return PlanRow(
-        tensor.name,
-        tensor.shape,
-        storage,
-        total_bytes(anchor.tensor_slots(tensor)),
-        sketch.tensor_slot(tensor).nbytes * len(sketch.moments) if sketched else 0,
-        tensor.tiling.blocks if tensor.index in stages.select.blueprint.candidates.starts else 0,
-    )
-
-
 def _holdings(stages: Stages) -> list[Holding]:
     if stages.select is None or stages.select.pool is None:
         return []
@@ -295,14 +172,9 @@ def _promoted_table(rows: list[Holding]) -> str:
 
     header = ["promoted", "tier", "held", "bytes", "score", "radius", "decision"]
     if promoted := [row for row in rows if row.held]:
-        return _table(header, [cells(row) for row in promoted])
+        return format_table(header, [cells(row) for row in promoted])
     best = max(rows, key=lambda row: row.lower)
     return (
         f"Nothing is promoted. The best bound is {best.candidate} ({best.tier}): score "
         f"{best.score:.3g}, radius {best.score - best.lower:.3g}."
     )
-
-
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows))

@@ -1,5 +1,7 @@
 """The optimizers under comparison. Add one by adding an entry to `contenders`."""
 
+import random
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -55,6 +57,38 @@ def dosa_at(budget: str, **options: Any) -> Factory:
     return lambda rate, shapes: dosa.dosa(rate, weight_decay=WEIGHT_DECAY, budget=budget, **options)
 
 
+def dosa_scaled(rate: optax.Schedule, shapes: Any) -> optax.GradientTransformation:
+    """Adafactor's parameter scaling, added after DOSA."""
+    return optax.chain(
+        dosa.scale_by_dosa("10%"),
+        optax.scale_by_param_block_rms(),
+        optax.add_decayed_weights(WEIGHT_DECAY),
+        optax.scale_by_learning_rate(rate),
+    )
+
+
+def fixed_allocation(priority: Callable[[str], float]) -> Factory:
+    """A 10% budget of int8 momentum, the tier that pays best, handed out by tensor name."""
+    promotion = dosa.Promotion(score=lambda name, tier: priority(name), tiers=("int8",))
+    return dosa_at("10%", promotion=promotion)
+
+
+def random_order(draw: int) -> Callable[[str], float]:
+    return lambda name: 1 + random.Random(f"{draw} {name}").random()
+
+
+# Alternatives to the defaults, each at a 10% budget.
+VARIANTS: dict[str, dict[str, Any]] = {
+    "one-step": {"promotion": dosa.Promotion(score="one_step")},
+    "paper-radius": {"radius": "paper"},
+    "v-only": {"promotion": dosa.Promotion(tiers=("v",))},
+    "interval-50": {"promotion": dosa.Promotion(interval=50)},
+    "no-eviction": {"promotion": dosa.Promotion(hysteresis=None)},
+    "blend-half": {"alpha": 0.75},
+    "blend-only": {"alpha": 0.75, "sketch": dosa.Sketch(share=1.0)},
+}
+
+
 def contenders(workload: Workload) -> dict[str, Contender]:
     """Every optimizer by name. An entry may depend on `workload`, such as on its output layer."""
     return {
@@ -69,4 +103,10 @@ def contenders(workload: Workload) -> dict[str, Contender]:
         "lion": Contender(lion, rate_scale=1 / 4),
         "galore": Contender(galore, rate_scale=2),
         **{f"dosa-{share}": Contender(dosa_at(f"{share}%")) for share in (0, 5, 10, 25, 50, 100)},
+        "dosa-10-scaled": Contender(dosa_scaled, rate_scale=16),
+        "fixed-output-first": Contender(
+            fixed_allocation(lambda name: 1 + name.startswith(workload.output_layer))
+        ),
+        **{f"fixed-random-{k}": Contender(fixed_allocation(random_order(k))) for k in (1, 2, 3)},
+        **{f"with-{name}": Contender(dosa_at("10%", **given)) for name, given in VARIANTS.items()},
     }

@@ -106,7 +106,9 @@ class Factored:
         sums = [sum_of_squares(grad, axes) for axes in (matrix.column_axes, matrix.row_axes)]
         factors = tuple(
             mix(factor, jnp.minimum(total / count, LARGEST_GRADIENT**2), weight)
-            for factor, total, count in zip(arrays, sums, (matrix.columns, matrix.rows), strict=True)
+            for factor, total, count in zip(
+                arrays, sums, (matrix.columns, matrix.rows), strict=True
+            )
         )
         return factors, min(sums, key=jnp.size)
 

@@ -27,7 +27,9 @@ class Sampler:
     @classmethod
     def of(cls, candidates: Candidates, rules: Rules) -> "Sampler":
         seed = hashing.derive_seed(rules.seed)
-        return cls(candidates, rules, *probes.positions(candidates.lengths, candidates.probes, seed))
+        return cls(
+            candidates, rules, *probes.positions(candidates.lengths, candidates.probes, seed)
+        )
 
     def __call__(self, read: Callable[[Tensor, View], jax.Array]) -> jax.Array:
         parts = []

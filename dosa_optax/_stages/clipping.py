@@ -34,7 +34,9 @@ def by_blocks(tensor: Tensor, update: Callable[[jax.Array | None], jax.Array]) -
 
 def has_shortcut(tensor: Tensor, handoff: Handoff) -> bool:
     """Whether `from_factors` applies, given that there is no blend."""
-    paged = handoff.select is not None and tensor.index in handoff.select.blueprint.candidates.starts
+    paged = (
+        handoff.select is not None and tensor.index in handoff.select.blueprint.candidates.starts
+    )
     whole_rows = QUARTERS * tensor.tiling.span % tensor.matrix.columns == 0
     factored = isinstance(handoff.anchor.blueprint.anchor, Factored)
     return factored and (not paged or (whole_rows and not tensor.tiling.stripes))

@@ -44,7 +44,7 @@ def lcb_select(
       >>> import dosa_optax as dosa, jax.numpy as jnp, optax
       >>> tx = optax.chain(dosa.factored_anchor(), dosa.lcb_select("25%"), dosa.anchored_blend())
       >>> int(dosa.metrics(tx.init(jnp.ones((256, 256))))["pages"])
-      113
+      116
     """
     allowance, rules = Budget.parse(budget), Rules.resolve(promotion, radius)
     hints = Hints(stacked, pins, sharding)
@@ -166,6 +166,13 @@ def freeze_directions(
         decoded = m, v
     has_v = state.ledger.held[: len(sampler.weights), 0] > 0
     probes = one_step.freeze(
-        state.probes, fresh, grad, sampler(handoff.root), decoded, has_v, handoff.hyper, anchor.count
+        state.probes,
+        fresh,
+        grad,
+        sampler(handoff.root),
+        decoded,
+        has_v,
+        handoff.hyper,
+        anchor.count,
     )
     return state._replace(probes=probes)

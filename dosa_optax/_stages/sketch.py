@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import optax
 
 from dosa_optax import _checks
-from dosa_optax._maths import hashing, sketch, widths as width_policies
+from dosa_optax._maths import hashing, sketch
+from dosa_optax._maths import widths as width_policies
 from dosa_optax._maths.anchors import View
 from dosa_optax._maths.numerics import mix, newest_weight, saturate
 from dosa_optax._options import Mask, Pins, Sharding, Sketch

@@ -222,7 +222,9 @@ def _slice_blocks(
     source: Source, first: int | jax.Array, count: int
 ) -> tuple[jax.Array, jax.Array]:
     def take(x: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_slice_in_dim(source.tensor.tiling.to_blocks(x), first, count, axis=-3)
+        return jax.lax.dynamic_slice_in_dim(
+            source.tensor.tiling.to_blocks(x), first, count, axis=-3
+        )
 
     return source.take(take)
 

@@ -1,0 +1,84 @@
+"""The user's side of Algorithm 1: the score itself, and fresh batches to evaluate it on."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from dosa_optax._maths.numerics import saturate
+from dosa_optax._maths.scores import descent_from_products
+from dosa_optax._promotion.design import SelectState
+from dosa_optax._promotion.sampling import Sampler
+from dosa_optax._stages.carrier import advance
+from dosa_optax._states import find, map_stages
+from dosa_optax._storage.trees import named_leaves
+
+
+def predicted_descent(grad: Any, anchor: Any, direction: Any, smoothness: ArrayLike) -> jax.Array:
+    """Eq. 1: `-<grad, d> - beta <u, d> - beta |d|**2 / 2`.
+
+    Args:
+      grad: the gradient, as an array or a tree.
+      anchor: the step `u` that would be taken anyway.
+      direction: the correction `d` on top of it.
+      smoothness: `beta`.
+
+    Examples:
+      >>> import dosa_optax as dosa, jax.numpy as jnp
+      >>> float(dosa.predicted_descent(jnp.ones(2), -jnp.ones(2), -jnp.ones(2), 0.5))
+      0.5
+    """
+
+    def widened(tree: Any) -> Any:
+        return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x, jnp.float32)), tree)
+
+    grad, anchor, direction = map(widened, (grad, anchor, direction))
+    products = (optax.tree.vdot(x, direction) for x in (grad, anchor, direction))
+    return descent_from_products(*products, smoothness=smoothness)  # type: ignore[misc]
+
+
+def observe(state: Any, grads: Any) -> Any:
+    """Adds one fresh scoring batch (Algorithm 1, line 5), and returns the new state.
+
+    Call it `M` times at the current parameters. The next `update` scores the frozen candidates
+    on the mean, and promotes. Only the probes are kept, so each gradient can be freed at once.
+    The first round only starts the secant. It needs `Promotion(gradients="batches")`.
+
+    Args:
+      state: any optimizer state that contains DOSA's.
+      grads: the gradient of one batch, for all parameters.
+
+    Examples:
+      >>> import dosa_optax as dosa, jax.numpy as jnp
+      >>> params = jnp.ones((256, 256))
+      >>> tx = dosa.scale_by_dosa(promotion=dosa.Promotion(gradients="batches"))
+      >>> state = dosa.observe(tx.init(params), grads=params)
+    """
+    selects = [stages.select for stages in find(state) if stages.select is not None]
+    if not any(select.blueprint.rules.gradients == "batches" for select in selects):
+        raise ValueError(
+            "This optimizer scores on the next training gradient and takes no batches. Build it "
+            "with promotion=dosa.Promotion(gradients='batches')."
+        )
+    by_name = {leaf.name: leaf.value for leaf in named_leaves(grads)}
+
+    def add_batch(stage: Any) -> Any:
+        if not isinstance(stage, SelectState) or getattr(stage.probes, "batches", None) is None:
+            return stage
+        chosen = {}
+        for tensor in stage.blueprint.candidates.free:
+            if getattr(by_name.get(tensor.name), "shape", None) != tensor.shape:
+                raise ValueError(f"`grads` needs {tensor.name!r}, with shape {tensor.shape}.")
+            chosen[tensor.index] = by_name[tensor.name]
+        return stage._replace(probes=advance(_add_batch, stage, chosen).probes)
+
+    return map_stages(add_batch, state, lambda leaf: leaf)
+
+
+@jax.jit
+def _add_batch(state: SelectState, grads: dict[int, jax.Array]) -> SelectState:
+    sampler = Sampler.of(state.blueprint.candidates, state.blueprint.rules)
+    sampled = sampler(lambda tensor, view: saturate(view(grads[tensor.index])))
+    return state._replace(probes=state.probes._replace(batches=state.probes.batches.add(sampled)))
