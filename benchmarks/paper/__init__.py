@@ -1,0 +1,1 @@
+"""Reproductions of the paper's tables and figures, one module to a table."""

@@ -1,0 +1,40 @@
+"""Markdown tables, and the figures in their cells."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+from benchmarks.paper.records import Record
+from benchmarks.paper.sweep import heldout_loss
+from benchmarks.paper.training import Problem, parameter_count
+from examples.loop import ADAMW_BYTES_PER_PARAMETER
+
+_LARGEST_EXPONENT = 700
+
+
+def markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(cells)} |" for cells in (header, *rows)]
+    return "\n".join([lines[0], "|---|" + "--:|" * (len(header) - 1), *lines[1:]])
+
+
+def spread(values: Sequence[float], sign: str = "") -> str:
+    """The mean, with the standard deviation if there are several values."""
+    if not all(map(math.isfinite, values)):
+        return "diverged"
+    deviation = f" ± {statistics.stdev(values):.2f}" if len(values) > 1 else ""
+    return f"{statistics.fmean(values):{sign}.2f}{deviation}"
+
+
+def paired_difference(values: Sequence[float], references: Sequence[float]) -> str:
+    """Runs with one seed share their start and their data order, so they are compared in pairs."""
+    return spread([a - b for a, b in zip(values, references, strict=True)], sign="+")
+
+
+def perplexities(runs: Sequence[Record]) -> list[float]:
+    losses = map(heldout_loss, runs)
+    return [math.exp(loss) if loss < _LARGEST_EXPONENT else math.inf for loss in losses]
+
+
+def state_share(run: Record, problem: Problem) -> str:
+    adamw_bytes = ADAMW_BYTES_PER_PARAMETER * parameter_count(problem.shapes)
+    return f"{run['state_bytes'] / adamw_bytes:.1%}"

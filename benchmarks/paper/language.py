@@ -1,0 +1,70 @@
+"""The language models: a pretrained GPT-2, and a small GPT for sweeps."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+
+from benchmarks.paper.options import TextOptions
+from benchmarks.paper.training import Problem
+from benchmarks.quality.workloads import Data, load_workload
+from examples import gpt, pretrained, text
+from examples.cli import InputError
+from examples.language_model import language_task
+
+
+class Length(NamedTuple):
+    steps: int
+    batch_size: int
+    context: int
+    heldout_windows: int
+
+
+# The paper gives its steps, but no batch size or context.
+PAPER_LENGTH = Length(steps=5000, batch_size=8, context=256, heldout_windows=1024)
+SMALL_LENGTH = Length(steps=400, batch_size=16, context=16, heldout_windows=1024)
+SMALL_GPT = gpt.GPTConfig(2048, SMALL_LENGTH.context, width=64, depth=2, heads=2, use_bias=False)
+
+
+def pretrained_gpt(options: TextOptions, model: str, length: Length) -> Problem:
+    """Fine-tuning, in which the seed sets only the order of the data."""
+    # Read the text first, so that a wrong path fails before a long download.
+    train_text = text.read_texts(options.text, "--text")
+    heldout_text = text.read_texts(options.heldout_text, "--heldout-text")
+    folder = pretrained.find_model(model)
+    config = pretrained.load_config(folder)
+    if config.context < length.context:
+        raise InputError(
+            f"--model reads {config.context} tokens at most, and this preset needs "
+            f"{length.context}. Choose another model."
+        )
+    train = text.windows(pretrained.tokenize(folder, train_text), length.context, "--text")
+    heldout_tokens = pretrained.tokenize(folder, heldout_text)
+    heldout = text.windows(heldout_tokens, length.context, "--heldout-text")
+    return Problem(
+        options.problem_name(model),
+        language_task(config, train, text.spread_evenly(heldout, length.heldout_windows)),
+        lambda seed: (pretrained.load_params(folder, config), None),
+        gpt.param_shapes(config),
+        length.steps,
+        length.batch_size,
+        heldout_batch_size=8,
+        rate_guess=2e-4,
+    )
+
+
+def small_gpt(options: TextOptions) -> Problem:
+    """Training from scratch on the commonest words. Like GPT-2, it ties its output layer."""
+    words = load_workload("word-gpt", Data(options.text, options.heldout_text))
+    heldout = text.spread_evenly(words.heldout, SMALL_LENGTH.heldout_windows)
+    init = jax.jit(functools.partial(gpt.init_params, SMALL_GPT))
+    return Problem(
+        "small-gpt",
+        language_task(SMALL_GPT, words.train, heldout),
+        lambda seed: (init(jax.random.key(seed)), None),
+        gpt.param_shapes(SMALL_GPT),
+        SMALL_LENGTH.steps,
+        SMALL_LENGTH.batch_size,
+        heldout_batch_size=32,
+        rate_guess=4e-3,
+    )
