@@ -63,7 +63,7 @@ OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
 
 
 def _gpt(config: gpt.GPTConfig) -> Model:
-    tokens = np.random.default_rng(0).integers(config.vocabulary, size=(1, TOKENS + 1))
+    tokens = jax.random.randint(jax.random.key(0), (1, TOKENS + 1), 0, config.vocabulary)
     return Model(gpt.param_shapes(config), lambda p: gpt.next_token_loss(config, p, tokens))
 
 

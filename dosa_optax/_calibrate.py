@@ -61,7 +61,7 @@ def calibrate(gradients: Iterable[Any], budget: str | float = "10%", *, width: i
         tails[index] = float(_tail_mass(tracker, layout.tensors[index].size, width))
         if not math.isfinite(tails[index]):
             raise ValueError(f"`gradients` are not finite at {layout.tensors[index].name!r}.")
-    return treedef.unflatten(tails)
+    return jax.tree.unflatten(treedef, tails)
 
 
 def _trackers(sizes: dict[int, int], width: int, allowance: int) -> dict[int, _Tracker]:

@@ -24,7 +24,7 @@ Propose = Callable[[Any, Any, Any, dict[str, Any]], tuple[list[Any], Any]]
 class ChoiceState(NamedTuple):
     """`choice` indexes the candidate in use. `grad` and `steps` are the last step's, at probes."""
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     choice: jax.Array
     series: Series
     grad: jax.Array

@@ -80,7 +80,8 @@ def convert(
         raise ValueError("`optimizer` must contain DOSA. For plain AdamW, use budget='100%'.")
     if len(sources) != len(targets):
         raise ValueError(
-            f"`state` holds {len(sources)} Adam or DOSA states, but `optimizer` needs {len(targets)}."
+            f"`state` holds {len(sources)} Adam or DOSA states, but `optimizer` needs "
+            f"{len(targets)}. Wrap the new optimizer as the old one was wrapped."
         )
     if list(map(jnp.shape, kept)) != list(map(jnp.shape, others)):
         raise ValueError(
@@ -94,9 +95,8 @@ def convert(
         stages = placement.call_on_any_mesh(_transfer, source, target, hyper, like=target)
         converted += [keep_sharded(stage, params) for stage in stages if stage is not None]
     stages_left, kept_left = iter(converted), iter(kept)
-    return treedef.unflatten(
-        [rebox(next(stages_left), n) if is_stage(n) else jnp.copy(next(kept_left)) for n in nodes]
-    )
+    new = [rebox(next(stages_left), n) if is_stage(n) else jnp.copy(next(kept_left)) for n in nodes]
+    return jax.tree.unflatten(treedef, new)
 
 
 def _is_adam(node: Any) -> bool:

@@ -1,5 +1,6 @@
 """Stochastic rounding, so that 16-bit weights need no float32 master copy (our extension)."""
 
+import itertools
 from typing import Any
 
 import jax
@@ -28,19 +29,18 @@ def apply_updates(params: optax.Params, updates: optax.Updates, key: jax.Array) 
       0.999
     """
     seed = jax.random.bits(key, dtype=jnp.uint32)
-    leaves, treedef = jax.tree.flatten(params, is_leaf=lambda leaf: leaf is None)
+    indices = itertools.count()
 
-    def apply(index: int, param: Any, update: Any) -> Any:
+    def apply(param: Any, update: Any) -> Any:
         if param is None or update is None:
             return param
         if jnp.result_type(param) not in (jnp.bfloat16, jnp.float16):
             return optax.apply_updates(param, update)
         exact = param.astype(jnp.float32) + jnp.asarray(update, jnp.float32)
-        noise = hashing.uniform(exact.shape, hashing.derive_seed(seed, index))
+        noise = hashing.uniform(exact.shape, hashing.derive_seed(seed, next(indices)))
         return _round_at_random(exact, noise, param.dtype)
 
-    pairs = zip(leaves, treedef.flatten_up_to(updates), strict=True)
-    return treedef.unflatten([apply(index, *pair) for index, pair in enumerate(pairs)])
+    return jax.tree.map(apply, params, updates, is_leaf=lambda leaf: leaf is None)
 
 
 def _round_at_random(exact: jax.Array, noise: jax.Array, dtype: Any) -> jax.Array:

@@ -63,7 +63,8 @@ def moments(state: Any, which: Literal["m", "v"] = "v") -> dict[str, np.ndarray]
       ['w']
     """
     require_choice("which", which, ("m", "v"))
-    field, found = "mu" if which == "m" else "nu", {}
+    field = "mu" if which == "m" else "nu"
+    found: dict[str, np.ndarray] = {}
     for node in jax.tree.leaves(state, is_leaf=_holds_moments):
         if isinstance(node, optax.ScaleByAdamState):
             found |= _by_name(getattr(node, field))

@@ -8,6 +8,7 @@ from typing import Any
 
 import orbax.checkpoint as ocp
 
+import dosa_optax as dosa
 from examples.cli import InputError
 from examples.options import TrainOptions
 
@@ -54,4 +55,6 @@ def restore(manager: ocp.CheckpointManager, state: Any, options: TrainOptions) -
                 f"{saved['settings'].get(name)}, not {value}. Repeat it or choose another --output."
             )
     restored = manager.restore(step, args=ocp.args.Composite(state=ocp.args.StandardRestore(state)))
+    if options.optimizer == "dosa":
+        dosa.check_state(restored["state"])
     return step, restored["state"]

@@ -8,18 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-RATES = (0.01, 0.02, 0.04, 0.08)
-
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
     params: dict
     loss: Callable
     gradient: Callable  # (params, key, step) -> grads
+    rates: tuple = (0.01, 0.02, 0.04, 0.08)
 
 
 def curvatures(rng, shape, planted, count=6):
-    """Rank-one curvature everywhere but on `planted`; the tensor after it is three times as loud."""
+    """Rank-one curvature everywhere but on `planted`. The next tensor is three times as loud."""
     result = {}
     for index in range(count):
         log_h = rng.normal(size=(shape[0], 1)) + rng.normal(size=(1, shape[1]))
@@ -33,21 +32,29 @@ def normal_like(rng, tree):
     return jax.tree.map(lambda x: jnp.asarray(rng.normal(size=x.shape), jnp.float32), tree)
 
 
+def noise_source(rng, shape):
+    """`(key, count) -> count` standard normal arrays. Windows of a table are cheap to draw."""
+    size = shape[0] * shape[1]
+    table = jnp.asarray(rng.normal(size=2**20 + size), jnp.float32)
+
+    def draw(key, count):
+        starts = jax.random.randint(key, (count,), 0, 2**20)
+        return [jax.lax.dynamic_slice(table, (start,), (size,)).reshape(shape) for start in starts]
+
+    return draw
+
+
 def planted_v(planted=2, shape=(240, 256), seed=0, moves_to=None, move_step=0):
     """Only an exact `v` on one tensor helps: its curvature does not factor."""
     rng = np.random.default_rng(seed)
     first = curvatures(rng, shape, planted)
     last = first if moves_to is None else curvatures(rng, shape, moves_to)
-    # Windows of one table are far cheaper than fresh normals, and as good here.
-    size = shape[0] * shape[1]
-    table = jnp.asarray(rng.normal(size=2**20 + size), jnp.float32)
+    noises = noise_source(rng, shape)
 
     def gradient(params, key, step):
-        starts = jax.random.randint(key, (len(params),), 0, 2**20)
         return {
-            name: jnp.where(step < move_step, first[name], last[name])
-            * (w + jax.lax.dynamic_slice(table, (start,), (size,)).reshape(shape))
-            for (name, w), start in zip(params.items(), starts, strict=True)
+            name: jnp.where(step < move_step, first[name], last[name]) * (w + noise)
+            for (name, w), noise in zip(params.items(), noises(key, len(params)), strict=True)
         }
 
     def loss(params):
@@ -56,7 +63,7 @@ def planted_v(planted=2, shape=(240, 256), seed=0, moves_to=None, move_step=0):
     return Problem(normal_like(rng, first), loss, gradient)
 
 
-def planted_momentum(planted=2, shape=(64, 64), seed=0):
+def planted_momentum(planted=2, shape=(128, 128), seed=0):
     """Only momentum on one tensor helps: it has sharp directions that no diagonal can see.
 
     The others are noisy, well conditioned and louder, so shorter steps alone earn nothing.
@@ -65,20 +72,20 @@ def planted_momentum(planted=2, shape=(64, 64), seed=0):
     basis = np.linalg.qr(rng.normal(size=(shape[1], shape[1])))[0]
     spectrum = np.where(np.arange(shape[1]) < shape[1] // 8, 30.0, 0.03)
     hessian = jnp.asarray(basis * spectrum @ basis.T, jnp.float32)
-    sharp = f"w{planted}"
+    sharp, noises = f"w{planted}", noise_source(rng, shape)
 
     def loss(params):
         terms = (w * (w @ hessian if name == sharp else 0.1 * w) for name, w in params.items())
         return sum(map(jnp.mean, terms)) / 2
 
     def gradient(params, key, step):
-        noises = jax.random.normal(key, (len(params), *shape), jnp.float32)
         return {
             name: w @ hessian + 0.01 * noise if name == sharp else 0.1 * (w + 0.3 * noise)
-            for (name, w), noise in zip(params.items(), noises, strict=True)
+            for (name, w), noise in zip(params.items(), noises(key, len(params)), strict=True)
         }
 
-    return Problem(normal_like(rng, {f"w{k}": np.zeros(shape) for k in range(6)}), loss, gradient)
+    params = normal_like(rng, {f"w{k}": np.zeros(shape) for k in range(6)})
+    return Problem(params, loss, gradient, rates=(0.08, 0.16, 0.32, 0.64, 1.28))
 
 
 def trainer(problem, make_optimizer, steps=600, watch=lambda params, state: None, decay=True):
@@ -102,5 +109,5 @@ def trainer(problem, make_optimizer, steps=600, watch=lambda params, state: None
     return run
 
 
-def best_run(run, rates=RATES):
-    return min((run(rate) for rate in rates), key=lambda result: float(result[0]))
+def best_run(problem, make_optimizer):
+    return min(map(trainer(problem, make_optimizer), problem.rates), key=lambda run: float(run[0]))

@@ -36,7 +36,7 @@ def jackknife(
 class Series(NamedTuple):
     """Running statistics of one score per candidate. It starts from zeros."""
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     mean: jax.Array
     variance: jax.Array
     lag_covariance: jax.Array

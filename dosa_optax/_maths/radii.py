@@ -13,7 +13,7 @@ def gradient_deviation(
     sigma: ArrayLike, batches: ArrayLike, candidates: int, delta: float
 ) -> jax.Array:
     """Eq. 3: `sqrt(2 sigma**2 log(2K / delta) / M)`."""
-    return sigma * jnp.sqrt(2 * math.log(2 * candidates / delta) / jnp.asarray(batches))
+    return jnp.sqrt(2 * math.log(2 * candidates / delta) / jnp.asarray(batches)) * sigma
 
 
 def smoothness_deviation(

@@ -1,7 +1,7 @@
 """Stage 4: turns gradients and compact state into ordinary updates."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ from dosa_optax._storage.blueprint import Blueprint, Slot
 from dosa_optax._storage.layout import Hints, Layout, Tensor
 from dosa_optax._storage.paging import momentum_decay
 
-Alpha = optax.ScalarOrSchedule | str | None
+Alpha: TypeAlias = optax.ScalarOrSchedule | str | None
 
 
 class BlendState(NamedTuple):
@@ -99,7 +99,7 @@ def anchored_blend(
     hints = Hints(stacked, pins, sharding)
 
     def update(updates: Any, state: BlendState, params: Any = None) -> tuple[Any, BlendState]:
-        if not jax.tree.leaves(updates):
+        if carrier.is_empty(updates):
             return updates, state
         received = carrier.receive("anchored_blend", updates, state)
         handoff, bare = received.handoff, carrier.unbox(state)
@@ -125,8 +125,8 @@ def _step(
     layout, rule = state.blueprint.layout, state.blueprint.rule
     sketched = [] if handoff.sketch is None else handoff.sketch.blueprint.tensors
     if sketched and rule == "lcb":
-        alpha, trial = alpha_rules.lcb_greedy(state.alpha, state.trial, handoff, settings.floor)
-        state = state._replace(alpha=alpha, trial=trial)
+        chosen, trial = alpha_rules.lcb_greedy(state.alpha, state.trial, handoff, settings.floor)
+        state = state._replace(alpha=chosen, trial=trial)
     elif sketched and rule:
         state = state._replace(alpha=alpha_rules.closed_form(rule, state.alpha, handoff))
     alphas = {t.index: state.alpha[k] if rule else settings.alpha for k, t in enumerate(sketched)}

@@ -40,7 +40,7 @@ class Handoff(NamedTuple):
 
 
 class UnfinishedDosaUpdate:
-    """Not a pytree, so that a foreign transformation cannot quietly work on half an update."""
+    """Refuses to be flattened, so that no foreign transformation works on half an update."""
 
     def __init__(self, handoff: Handoff, treedef: Any, last_stage: str) -> None:
         self.handoff, self.treedef, self.last_stage = handoff, treedef, last_stage
@@ -48,16 +48,18 @@ class UnfinishedDosaUpdate:
     def __repr__(self) -> str:
         return f"<the output of {self.last_stage}, which only a later DOSA stage reads. {_ADVICE}>"
 
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise TypeError(f"Another transformation follows {self.last_stage}. {_ADVICE}")
+    def refuse(self, *_: Any) -> NoReturn:
+        raise TypeError(f"Only a later DOSA stage can read {self.last_stage}'s output. {_ADVICE}")
 
-    def __getattr__(self, name: str) -> Any:
-        if name in ("dtype", "shape", "ndim", "size", "astype", "conj", "real"):
-            self._refuse()
-        raise AttributeError(name)
 
-    __array__ = __jax_array__ = __neg__ = __abs__ = __pow__ = __truediv__ = __rtruediv__ = _refuse
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse
+jax.tree_util.register_pytree_node(
+    UnfinishedDosaUpdate, UnfinishedDosaUpdate.refuse, UnfinishedDosaUpdate.refuse
+)
+
+
+def is_empty(updates: Any) -> bool:
+    """Whether masks have left this optimizer no parameters."""
+    return not isinstance(updates, UnfinishedDosaUpdate) and not jax.tree.leaves(updates)
 
 
 def receive(stage: str, updates: Any, state: Any) -> UnfinishedDosaUpdate:
@@ -80,7 +82,7 @@ def middle_stage(
     """A stage that advances its own state and adds it to the handoff as `field`."""
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        if not jax.tree.leaves(updates):
+        if is_empty(updates):
             return updates, state
         carrier = receive(name, updates, state)
         new = advance(step, state, carrier.handoff)

@@ -232,12 +232,12 @@ def _resolve_specs(
     specs = []
     for leaf, shape, spec in zip(leaves, shapes, given, strict=True):
         spec = spec.spec if isinstance(spec, NamedSharding) else spec
-        if explicit and spec is not None:
-            if not isinstance(spec, PartitionSpec) or len(spec) > len(shape):
-                raise ValueError(
-                    f"`sharding.specs` must give {leaf.name!r}, of shape {shape}, a PartitionSpec "
-                    f"or NamedSharding of at most that rank; got {spec!r}."
-                )
+        valid = spec is None or (isinstance(spec, PartitionSpec) and len(spec) <= len(shape))
+        if explicit and not valid:
+            raise ValueError(
+                f"`sharding.specs` must give {leaf.name!r}, of shape {shape}, a PartitionSpec "
+                f"or NamedSharding of at most that rank; got {spec!r}."
+            )
         entries = [(e,) if isinstance(e, str) else tuple(e or ()) for e in spec or ()]
         specs.append(tuple(entries[: len(shape)]))
     # Metadata with many names is logical, not a mesh; a stripe axis for each would be absurd.

@@ -100,8 +100,8 @@ class Tiling:
             return jax.lax.dynamic_index_in_dim(self.to_blocks(x), block)
         layer, position = jnp.divmod(block, self.blocks_per_slice)
         chosen = position * wanted + jnp.arange(wanted, dtype=jnp.int32)
-        taken = x.reshape(self.slices, runs, run).at[layer, jnp.minimum(chosen, runs - 1)]
-        taken = jnp.where(chosen[:, None] < runs, taken.get(mode="promise_in_bounds"), 0)
+        inside = x.reshape(self.slices, runs, run).at[layer, jnp.minimum(chosen, runs - 1)]
+        taken = jnp.where(chosen[:, None] < runs, inside.get(mode="promise_in_bounds"), 0)
         return taken.reshape(1, QUARTERS, self.span)
 
     def _striping(self) -> tuple[list[int], list[int], list[int], list[int]]:

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 import optax
 
 Path = tuple[str, ...]
@@ -63,7 +64,7 @@ def resolve_mask(name: str, mask: Any, params: Any) -> list[bool]:
         return [False] * len(jax.tree.leaves(params))
     values = per_leaf(name, mask, params)
     for value in values:
-        if value is not None and (getattr(value, "ndim", 0) or value not in (True, False)):
+        if value is not None and (np.ndim(value) or value not in (True, False)):
             raise TypeError(f"`{name}` must hold one boolean per parameter; got {value!r}.")
     if values and not any(values):
         raise ValueError(f"`{name}` matches no parameter. Correct its pattern, or leave it out.")

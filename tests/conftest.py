@@ -1,0 +1,35 @@
+import gc
+import os
+
+# Eight virtual CPU devices for the sharding tests. Other back ends ignore the flag.
+os.environ["XLA_FLAGS"] = (
+    os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=8"
+)
+os.environ.setdefault("MPLBACKEND", "Agg")
+
+import jax
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def quick_compilation(request):
+    """Most tests are tiny and spend their time compiling. Those marked `optimized` opt out."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    optimized = request.node.get_closest_marker("optimized") is not None
+    jax.config.update("jax_disable_most_optimizations", not optimized)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def release_executables():
+    """Thousands of live kernels would exhaust the process's memory mappings."""
+    yield
+    jax.clear_caches()
+    gc.collect()
+
+
+@pytest.fixture
+def strict_ranks():
+    with jax.numpy_rank_promotion("raise"):
+        yield

@@ -1,0 +1,121 @@
+"""Compiled memory, fast paths against plain ones, and lowering for accelerators."""
+
+import re
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import dosa_optax as dosa
+from dosa_optax._stages import clipping
+from dosa_optax._storage import paging, placement
+from examples import gpt
+from tests.support import abstract, gradient_stream, run, state_bytes, training_step
+
+on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="figures of XLA's CPU back end")
+
+
+def temporaries(tx, params):
+    step = jax.jit(training_step(tx), donate_argnums=(0, 1))
+    compiled = step.lower(params, jax.eval_shape(tx.init, params), params).compile()
+    return compiled.memory_analysis().temp_size_in_bytes
+
+
+@on_cpu
+@pytest.mark.optimized
+@pytest.mark.parametrize(
+    ("shapes", "options", "limit"),
+    [
+        ((4096, 4096), {}, 0.3),
+        ((4096, 4096), {"budget": 0.0}, 0.02),
+        ((4096, 4096), {"budget": "100%"}, 0.01),
+        ((4096, 4096), {"alpha": 0.75}, 0.5),
+        ([(256, 512)] * 100, {}, 0.3),
+        ({"head": (256, 50257), "stack": (8, 3, 3, 256, 256)}, {}, 0.4),
+    ],
+    ids=["one leaf", "floor", "full", "blend", "100 leaves", "awkward shapes"],
+)
+def test_temporaries_are_a_fraction_of_the_model(shapes, options, limit):
+    params = abstract(shapes)
+    assert temporaries(dosa.dosa(1e-3, **options), params) <= limit * state_bytes(params) / 4
+
+
+@on_cpu
+@pytest.mark.optimized
+def test_a_whole_step_peaks_at_sgd_plus_the_budget():
+    config = gpt.GPTConfig(vocabulary=32768, context=64, width=512, depth=1, heads=4)
+    params, tokens = gpt.param_shapes(config), jax.ShapeDtypeStruct((1, 65), jnp.int32)
+
+    def peak(tx):
+        def step(params, state, tokens):
+            grads = jax.grad(gpt.next_token_loss, argnums=1)(config, params, tokens)
+            return training_step(tx)(params, state, grads)
+
+        lowered = jax.jit(step, donate_argnums=(0, 1)).lower(
+            params, jax.eval_shape(tx.init, params), tokens
+        )
+        memory = lowered.compile().memory_analysis()
+        return memory.argument_size_in_bytes + memory.temp_size_in_bytes
+
+    allowed = 1.03 * (peak(optax.sgd(1e-3)) + dosa.plan(params).budget_bytes)
+    assert peak(dosa.dosa(1e-3)) <= allowed
+    assert peak(dosa.dosa(1e-3, alpha=0.75)) <= allowed
+
+
+def test_the_program_is_flat_in_the_depth_of_a_stack():
+    def operations(depth):
+        tx, params = dosa.scale_by_dosa(stacked=True), abstract((depth, 1024, 1024))
+        return (
+            jax.jit(tx.update).lower(params, jax.eval_shape(tx.init, params)).as_text().count(" = ")
+        )
+
+    assert operations(160) < 1.02 * operations(16)
+
+
+@pytest.mark.parametrize("alpha", [None, 0.5])
+def test_the_cpu_path_matches_the_fused_one(alpha, monkeypatch):
+    grads = gradient_stream({"rows": (100, 64), "long": (3, 1111), "stack": (2, 40, 48)}, 8)
+    only = lambda name: {key: key == name for key in grads[0]}  # noqa: E731
+    tx = dosa.scale_by_dosa(
+        "80%",
+        alpha=alpha,
+        widths=alpha and 500,
+        stacked=only("stack"),
+        pins=dosa.Pins(bfloat16=only("stack")),
+        promotion=dosa.Promotion(interval=3),
+        clipping_threshold=0.3,
+    )
+    fast, fast_state = run(tx, grads)
+    monkeypatch.setattr(placement, "by_platform", lambda *_, cpu, fused: fused())
+    monkeypatch.setattr(clipping, "has_shortcut", lambda *_: False)
+    monkeypatch.setattr(paging, "_LARGEST_BATCH", 3000)
+    jax.clear_caches()
+    plain, plain_state = run(tx, grads)
+    jax.clear_caches()
+    found = dosa.metrics(fast_state)
+    assert min(found["v_share"], found["momentum_share"]) > 0.3
+    np.testing.assert_array_equal(fast_state[2].ledger.pages, plain_state[2].ledger.pages)
+    differences = np.concatenate(
+        [np.ravel(x) for x in jax.tree.leaves(optax.tree.sub(fast, plain))]
+    )
+    # A last-bit difference can flip one stochastic rounding.
+    assert np.quantile(np.abs(differences), 0.999) < 1e-5
+    chex.assert_trees_all_close(fast, plain, atol=0.03)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"alpha": "global", "anchor": "8bit", "radius": "paper"}],
+    ids=["default", "paper"],
+)
+def test_the_step_lowers_for_accelerators_without_loops_over_blocks(platform, options):
+    params = abstract({"a": (512, 512), "b": (512, 1024), "c": (512,)})
+    tx = dosa.dosa(1e-3, budget="30%", **options)
+    arguments = params, jax.eval_shape(tx.init, params), params
+    module = jax.export.export(jax.jit(training_step(tx)), platforms=[platform])(*arguments)
+    # The one loop is the greedy fill, which runs only when a decision is due.
+    assert len(re.findall(r"stablehlo\.while", module.mlir_module())) == 1

@@ -1,0 +1,143 @@
+"""Switching optimizers in the middle of a run, and bfloat16 weights."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import dosa_optax as dosa
+from tests.problems import planted_momentum, planted_v
+from tests.support import assert_pages_have_one_owner, gradient_stream, run, share_of, state_bytes
+
+
+def continue_training(problem, tx, params, state, first, steps):
+    def step(carry, index):
+        params, state = carry
+        grads = problem.gradient(params, jax.random.key(index), index)
+        updates, state = tx.update(grads, state, params)
+        return (optax.apply_updates(params, updates), state), problem.loss(params)
+
+    return jax.jit(lambda *c: jax.lax.scan(step, c, jnp.arange(first, first + steps)))(
+        params, state
+    )
+
+
+@pytest.mark.optimized
+@pytest.mark.parametrize(
+    ("problem", "old", "budget", "tiers"),
+    [
+        (lambda: planted_v(shape=(64, 96)), optax.adamw, 0.15, ["v"]),
+        (planted_momentum, lambda rate: dosa.dosa(rate, budget=0.3), 0.055, ["int8"]),
+    ],
+    ids=["from adamw", "from a larger budget"],
+)
+def test_a_switch_keeps_what_matters_and_does_not_spike(problem, old, budget, tiers):
+    problem, rate = problem(), optax.linear_schedule(0.02, 0.0, 600)
+    old, new = old(rate), dosa.dosa(rate, budget=budget)
+    (params, state), _ = continue_training(
+        problem, old, problem.params, old.init(problem.params), 0, 200
+    )
+    converted = dosa.convert(state, new, params)
+    assert share_of(converted, "w2", tiers) == 1
+    assert state_bytes(converted[0]) <= budget * 2 * state_bytes(params)
+    assert converted[2].count == dosa.metrics(converted)["step"] == 200
+    dosa.check_state(converted)
+    assert_pages_have_one_owner(converted)
+    _, unbroken = continue_training(problem, old, params, state, 200, 100)
+    _, switched = continue_training(problem, new, params, converted, 200, 100)
+    assert (switched / unbroken).max() < 1.15
+
+
+SHAPES = {"w": (64, 64), "b": (64,)}
+
+
+@pytest.mark.parametrize(
+    ("options", "tolerance"),
+    [
+        ({"budget": "100%"}, 1e-4),
+        ({"budget": "90%", "pins": dosa.Pins(v=True, bfloat16=True)}, 0.06),
+    ],
+    ids=["dense", "pooled"],
+)
+def test_kept_moments_continue_adams_updates(options, tolerance):
+    grads = gradient_stream(SHAPES, 101)
+    expected, _ = run(optax.adamw(1.0), grads)
+    _, state = run(optax.adamw(1.0), grads[:100])
+    new = dosa.dosa(1.0, **options)
+    (update,), state = run(new, grads[100:], grads[0], dosa.convert(state, new, grads[0]))
+    chex.assert_trees_all_close(update, expected[-1], atol=tolerance)
+
+    dense = dosa.dosa(1.0, budget="100%")
+    back = dosa.diagnostics.moments(dosa.convert(state, dense, grads[0]))
+    chex.assert_trees_all_close(back, run(optax.adamw(1.0), grads)[1][0].nu, rtol=0.01)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"budget": 0.0}, {"anchor": "rank2", "alpha": 0.5, "budget": "50%", "radius": "paper"}],
+    ids=["floor", "sketches"],
+)
+def test_anchors_and_sketches_are_as_if_trained_from_the_start(options):
+    grads = gradient_stream(SHAPES, 6)
+    new = dosa.dosa(1.0, **options)
+    converted = dosa.convert(run(optax.adamw(1.0), grads)[1], new, grads[0])[0]
+    trained = run(new, grads)[1][0]
+    chex.assert_trees_all_close(converted[0].anchors[0][:2], trained[0].anchors[0][:2], rtol=1e-3)
+    chex.assert_trees_all_close(converted[1].v, trained[1].v, rtol=1e-2, atol=1e-2)
+
+
+def test_states_that_cannot_be_converted():
+    params = gradient_stream(SHAPES, 1)[0]
+    adamw = optax.adamw(1.0).init(params)
+    for state, new, given, message in [
+        (optax.sgd(1.0).init(params), dosa.dosa(1.0), params, "holds 0 Adam or DOSA"),
+        (adamw, optax.adamw(1.0), params, "must contain DOSA"),
+        (adamw, dosa.dosa(optax.constant_schedule(1.0)), params, "with a schedule exactly if"),
+        (adamw, dosa.dosa(1.0), {"w": params["w"]}, "other shapes"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            dosa.convert(state, new, given)
+
+
+def test_small_steps_move_a_bfloat16_weight():
+    def step(weights, key):
+        return dosa.apply_updates(weights, jnp.full_like(weights, -1e-4), key), None
+
+    start = jnp.ones(1000, jnp.bfloat16)
+    end, _ = jax.lax.scan(step, start, jax.random.split(jax.random.key(0), 1000))
+    assert end.dtype == jnp.bfloat16
+    assert np.mean(np.float32(end)) == pytest.approx(0.9, abs=0.002)
+    assert np.std(np.float32(end)) < 0.025
+    assert (optax.apply_updates(start, jnp.full_like(start, -1e-4)) == 1).all()
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("value", [1.00123, -0.33371, 0.99999, 3.1e-7, 0.0, 2.0])
+def test_rounding_is_unbiased_and_picks_a_neighbour(dtype, value):
+    zeros = jnp.zeros(100_000, dtype)
+    rounded = np.float64(dosa.apply_updates(zeros, jnp.full(zeros.shape, value), jax.random.key(1)))
+    low, high = rounded.min(), rounded.max()
+    assert low <= np.float32(value) <= high <= np.nextafter(dtype(low), dtype(np.inf))
+    assert abs(rounded.mean() - np.float32(value)) <= 0.007 * (high - low)
+
+
+def test_rounding_leaves_other_leaves_to_optax():
+    params = {
+        "wide": jnp.ones(2),
+        "none": None,
+        "frozen": jnp.ones(2),
+        "bad": jnp.ones(2, "bfloat16"),
+    }
+    updates = {
+        "wide": jnp.full(2, 0.1),
+        "none": None,
+        "frozen": None,
+        "bad": jnp.array([np.inf, np.nan]),
+    }
+    result = dosa.apply_updates(params, updates, jax.random.key(0))
+    np.testing.assert_array_equal(result["wide"], np.float32(1) + np.float32(0.1))
+    np.testing.assert_array_equal(np.float32(result["bad"]), [np.inf, np.nan])
+    assert result["none"] is None
+    assert result["frozen"] is params["frozen"]

@@ -1,0 +1,93 @@
+"""With default settings, DOSA finds allocations that are known to be right."""
+
+import functools
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import dosa_optax as dosa
+from tests.problems import best_run, planted_momentum, planted_v, trainer
+from tests.support import share_of
+
+pytestmark = pytest.mark.optimized
+MOMENTUM = ("int8", "bfloat16", "float32")
+SMALL = (64, 96)
+
+
+def with_dosa(budget, **options):
+    return lambda rate: dosa.dosa(rate, weight_decay=0.0, budget=budget, **options)
+
+
+def oracle(budget, tensor, tier):
+    def gain(name, offered):
+        return float(name == tensor and offered == tier)
+
+    return with_dosa(budget, promotion=dosa.Promotion(score=gain, tiers=(tier,)))
+
+
+def tuned_loss(problem, optimizer):
+    return float(best_run(problem, optimizer)[0])
+
+
+def test_it_matches_adam_and_the_oracle_where_only_v_helps():
+    problem = planted_v()
+    loss, state, _ = best_run(problem, with_dosa(0.15))
+    adam = tuned_loss(problem, functools.partial(optax.adam, b2=0.99))
+    assert [k for k in range(6) if share_of(state, f"w{k}", ["v"])] == [2]
+    assert share_of(state, "w2", ["v"]) == 1
+    assert loss < 1.3 * adam
+    assert loss < 1.3 * tuned_loss(problem, oracle(0.15, "w2", "v"))
+    assert tuned_loss(problem, with_dosa(0.0)) > 2.5 * adam
+    assert dosa.metrics(state)["evictions"] <= 0.1 * dosa.metrics(state)["promotions"]
+
+
+def test_it_finds_the_tensor_wherever_it_sits():
+    problems = [planted_v(planted, seed=planted) for planted in range(6)]
+    tx = with_dosa(0.15)(0.02)
+    update = jax.jit(tx.update)
+    for planted, problem in enumerate(problems):
+        params, state, gradient = problem.params, tx.init(problem.params), jax.jit(problem.gradient)
+        for step in range(30):
+            updates, state = update(gradient(params, jax.random.key(step), step), state, params)
+            params = optax.apply_updates(params, updates)
+        assert share_of(state, f"w{planted}", ["v"]) == 1
+
+
+def test_it_matches_the_oracle_where_only_momentum_helps():
+    problem, budget = planted_momentum(), 0.055
+    loss, state, _ = best_run(problem, with_dosa(budget))
+    assert share_of(state, "w2", MOMENTUM) == 1
+    assert dosa.metrics(state)["v_share"] == 0
+    assert loss < 1.3 * tuned_loss(problem, oracle(budget, "w2", "int8"))
+    assert tuned_loss(problem, oracle(0.15, "w2", "v")) > 2 * loss
+
+
+@pytest.mark.parametrize(
+    ("problem", "rate"),
+    [(lambda: planted_v(shape=SMALL), 0.02), (planted_momentum, 0.32)],
+    ids=["v", "momentum"],
+)
+def test_one_rate_serves_the_dial_and_more_memory_is_never_worse(problem, rate):
+    problem = problem()
+    budgets = (0.0, 0.055, 0.15, 0.5, 1.0)
+    losses = np.array([trainer(problem, with_dosa(budget))(rate)[0] for budget in budgets])
+    assert (losses[1:] < 1.15 * np.minimum.accumulate(losses)[:-1]).all(), losses
+    assert losses[2] < losses[0] / 2
+
+
+def test_pages_move_once_when_the_useful_tensor_changes():
+    problem = planted_v(planted=1, shape=SMALL, moves_to=4, move_step=300)
+
+    def watch(params, state):
+        return problem.loss(params), dosa.metrics(state)["evictions"]
+
+    run = trainer(problem, with_dosa(0.15), steps=900, watch=watch)
+    _, state, (losses, evictions) = run(0.02)
+    assert share_of(state, "w4", ["v"]) == 1
+    assert share_of(state, "w1", ["v"]) == 0
+    assert evictions[299] == evictions[100]
+    assert evictions[-1] == evictions[650] > evictions[299]
+    for step in np.nonzero(np.diff(evictions[300:]))[0] + 300:
+        assert losses[step : step + 30].max() < 1.1 * losses[step - 30 : step].max()

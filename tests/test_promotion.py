@@ -1,0 +1,125 @@
+"""The controls on promotion, and what is reported."""
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import dosa_optax as dosa
+from dosa_optax import Promotion
+from tests.support import assert_pages_have_one_owner, gradient_stream, held, run
+
+pytestmark = pytest.mark.usefixtures("strict_ranks")
+SHAPES = {"a": (64, 64), "b": (64, 64), "c": (64, 128)}
+LOUDNESS = {"a": 1.0, "b": 30.0, "c": 10.0}
+
+
+def train(budget="90%", steps=12, **options):
+    grads = [jax.tree.map(np.multiply, g, LOUDNESS) for g in gradient_stream(SHAPES, steps)]
+    defaults = {"interval": 4, "tiers": ("v",), "candidates": "tensors"}
+    tx = dosa.scale_by_dosa(budget, promotion=Promotion(**defaults | options))
+    state, update, history = tx.init(grads[0]), jax.jit(tx.update), []
+    for grad in grads:
+        _, state = update(grad, state)
+        history.append(sorted(held(state, "v")))
+    assert_pages_have_one_owner(state)
+    return history, state
+
+
+def test_interval_and_cap_per_round():
+    history, state = train(max_per_round=1)
+    assert history[2:4] == [[], ["b"]]
+    assert history[6:8] == [["b"], ["b", "c"]]
+    assert history[-1] == ["a", "b", "c"]
+    assert dosa.metrics(state)["rounds"] == 3
+
+
+def test_cap_in_total():
+    assert train(max_total=2)[0][-1] == ["b", "c"]
+
+
+def test_a_price_keeps_out_what_gains_too_little_per_byte():
+    _, state = train(steps=4)
+    per_byte = {row.candidate: row.lower / row.nbytes for row in dosa.report(state).rows}
+    price = (per_byte["a"] * per_byte["c"]) ** 0.5
+    assert train(steps=4, price=price)[0][-1] == ["b", "c"]
+
+
+def test_a_whole_tensor_that_does_not_fit_is_passed_over():
+    assert train("33%")[0][-1] == ["a", "b"]
+
+
+def test_ranking_by_the_bound_itself():
+    gains = {"a": 1.0, "b": 3.0, "c": 2.0}
+    options = {"score": lambda name, tier: gains[name], "max_total": 1, "steps": 1}
+    assert train(**options)[0] == [["b"]]
+    assert train(**options, per_byte=False)[0] == [["c"]]
+
+
+def test_the_users_own_candidates():
+    history, state = train(candidates={"a": "pair", "b": False, "c": "pair"})
+    assert history[-1] == ["pair"]
+    assert dosa.metrics(state)["promotions"] == 1
+    assert dosa.metrics(state)["v_share"] == 0.75
+
+
+def test_layers_of_a_stack_are_separate_candidates():
+    loudness = np.array([1, 100, 1], np.float32)[:, None, None]
+    grads = [{"w": loudness * g} for g in gradient_stream((3, 64, 64), 4)]
+    promotion = Promotion(interval=4, tiers=("v",), candidates="tensors")
+    _, state = run(dosa.scale_by_dosa("30%", stacked=True, promotion=promotion), grads)
+    assert held(state, "v") == {"w[1]": 1.0}
+
+
+def test_shorter_steps_alone_earn_momentum_only_the_prior():
+    rng = np.random.default_rng(0)
+    signal = rng.normal(size=(64, 64))
+    grads = [
+        {"noise": rng.normal(size=(64, 64)), "steady": signal, "swinging": signal * (-1) ** step}
+        for step in range(100)
+    ]
+    _, state = run(dosa.scale_by_dosa("50%"), jax.tree.map(np.float32, grads))
+    scores = {r.candidate: r.score for r in dosa.report(state).rows if r.tier == "int8"}
+    assert scores["swinging"] > 15 * max(scores["noise"], scores["steady"])
+
+
+def test_a_wider_format_carries_the_momentum_over():
+    grads = gradient_stream((32, 64), 60)
+    promotion = Promotion(interval=10, tiers=("int8", "float32"), candidates="tensors")
+    stepwise = Promotion(**vars(promotion) | {"max_per_round": 1})
+    (direct, _), (upgraded, state) = (
+        run(dosa.scale_by_dosa("90%", promotion=p), grads) for p in (promotion, stepwise)
+    )
+    assert held(state, "float32") == {"(root)": 1.0}
+    assert np.abs(upgraded[19] - direct[19]).max() < 0.15
+    assert not np.allclose(upgraded[18], direct[18], atol=1e-3)
+    np.testing.assert_allclose(upgraded[-1], direct[-1], atol=2e-3)
+
+
+def test_nothing_depends_on_names():
+    grads = gradient_stream(SHAPES, 4)
+    renamed = [dict(zip(("embed", "head", "mlp"), g.values(), strict=True)) for g in grads]
+    tx = dosa.scale_by_dosa("30%", promotion=Promotion(interval=2))
+    first, second = (jax.tree.leaves(run(tx, stream)[0]) for stream in (grads, renamed))
+    assert all(map(np.array_equal, first, second))
+
+
+def test_metrics_and_report_find_the_state_inside_wrappers():
+    grads = gradient_stream({"a": (64, 64), "b": (64, 64), "frozen": (4,)}, 4)
+    pinned = dosa.dosa(1e-3, budget="30%", pins=dosa.Pins(int8=True))
+    free = dosa.dosa(1e-3, budget="90%", promotion=Promotion(interval=2, tiers=("v",)))
+    groups = {"a": pinned, "b": free, "frozen": optax.set_to_zero()}
+    tx = optax.apply_if_finite(optax.partition(groups, {name: name for name in groups}), 3)
+    _, state = run(tx, grads)
+    found = jax.jit(dosa.metrics)(state)
+    assert all(value.shape == () for value in found.values())
+    assert (found["step"], found["v_share"], found["momentum_share"]) == (4, 0.5, 0.5)
+    lines = dosa.report(state, grads[0]).splitlines()
+    assert "Not handled by DOSA: 1" in lines[1]
+    assert lines[-2].split() == ["a", "int8", "momentum", "100%", "4.0", "KiB", "pinned"]
+    (row,) = (row for row in dosa.report(state).rows if row.candidate == "b")
+    assert lines[-1].split()[-3:] == [
+        f"{row.score:.3g}",
+        f"{row.score - row.lower:.3g}",
+        "empirical",
+    ]
