@@ -37,6 +37,8 @@ class Task:
     """`(params, model_state, batch) -> means over the batch`, among them `"loss"`."""
     train: Any
     heldout: Any
+    sharding: dosa.Sharding | None = None
+    """How the parameters are partitioned, if they are."""
 
 
 def _row_count(examples: Any) -> int:
@@ -76,7 +78,8 @@ def evaluate(task: Task, state: TrainState, batch_size: int) -> dict[str, float]
 def train(task: Task, params: Any, model_state: Any, options: TrainOptions) -> TrainState:
     """Trains to `options.steps`, from the latest checkpoint if there is one. Consumes `params`."""
     try:
-        tx = optax.chain(optax.clip_by_global_norm(MAX_GRADIENT_NORM), make_optimizer(options))
+        optimizer = make_optimizer(options, task.sharding)
+        tx = optax.chain(optax.clip_by_global_norm(MAX_GRADIENT_NORM), optimizer)
         first_step, state = 0, TrainState(params, model_state, jax.jit(tx.init)(params))
     except ValueError as error:
         raise InputError(f"--optimizer {options.optimizer}: {error}") from error
@@ -115,13 +118,16 @@ def train_and_report(
     before = evaluate(task, TrainState(params, model_state, ()), options.batch_size)
     state = train(task, params, model_state, options)
     after = evaluate(task, state, options.batch_size)
-    state_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(state.opt_state))
+    leaves = jax.tree.leaves(state.opt_state)
+    state_bytes = sum(leaf.nbytes for leaf in leaves)
+    device_bytes = sum(leaf.addressable_data(0).nbytes for leaf in leaves)
     adamw_bytes = ADAMW_BYTES_PER_PARAMETER * optax.tree.size(state.params)
     results = {
         "settings": checkpoints.settings(options),
         "heldout_before": before,
         "heldout": after,
         "state_bytes": state_bytes,
+        "state_bytes_per_device": device_bytes,
         "adamw_state_bytes": adamw_bytes,
     }
     if options.output is not None:
@@ -133,6 +139,8 @@ def train_and_report(
         f"optimizer state: {state_bytes:,} bytes, "
         f"{state_bytes / adamw_bytes:.1%} of AdamW's {adamw_bytes:,}"
     )
+    if device_bytes != state_bytes:
+        print(f"on each device: {device_bytes:,} bytes")
     if options.optimizer == "dosa":
         print(dosa.report(state.opt_state, state.params))
     return results

@@ -37,14 +37,18 @@ class TrainOptions:
             raise InputError(f"--weight-decay must be zero or more, got {self.weight_decay}.")
 
 
-def make_optimizer(options: TrainOptions) -> optax.GradientTransformation:
+def make_optimizer(
+    options: TrainOptions, sharding: dosa.Sharding | None = None
+) -> optax.GradientTransformation:
     peak, warmup = options.learning_rate, int(WARMUP_SHARE * options.steps)
     rise = optax.linear_schedule(peak / (warmup + 1), peak, warmup)
     fall = optax.linear_schedule(peak, 0.0, options.steps - warmup)
     rate = optax.join_schedules([rise, fall], [warmup])
     match options.optimizer:
         case "dosa":
-            return dosa.dosa(rate, weight_decay=options.weight_decay, budget=options.budget)
+            return dosa.dosa(
+                rate, weight_decay=options.weight_decay, budget=options.budget, sharding=sharding
+            )
         case "adamw":
             return optax.adamw(rate, weight_decay=options.weight_decay)
         case "adafactor":

@@ -43,7 +43,8 @@ def python_help_pages() -> str:
     return "\n\n".join(dict.fromkeys(paragraphs))
 
 
-def main(options: Options) -> dict[str, Any]:
+def prepare(options: Options) -> tuple[loop.Task, Any]:
+    """The task, and the initial parameters."""
     corpus = text.read_texts(options.text, "--text") if options.text else python_help_pages()
     tokens = np.frombuffer(corpus.encode(), np.uint8).astype(np.int32)
     train, heldout = text.split_windows(tokens, options.context, "--text")
@@ -57,7 +58,11 @@ def main(options: Options) -> dict[str, Any]:
         use_bias=False,
     )
     params = gpt.init_params(config, jax.random.key(options.seed))
-    return loop.train_and_report(language_task(config, train, heldout), params, None, options)
+    return language_task(config, train, heldout), params
+
+
+def main(options: Options) -> dict[str, Any]:
+    return loop.train_and_report(*prepare(options), None, options)
 
 
 if __name__ == "__main__":
