@@ -217,7 +217,7 @@ def _allocate(select: SelectState, known: dict[int, _Known], handoff: Handoff) -
         return select
     if rules.score == "fixed":
         return selecting.fixed_round(select)
-    sampler = Sampler.of(candidates, rules)
+    sampler = Sampler.of(select)
     v = sampler(lambda tensor, view: view(known[tensor.index].v))
     if rules.score == "one_step":
         # Eq. 1 needs fresh gradients, so its first round comes after the switch.

@@ -79,6 +79,6 @@ def observe(state: Any, grads: Any) -> Any:
 
 @jax.jit
 def _add_batch(state: SelectState, grads: dict[int, jax.Array]) -> SelectState:
-    sampler = Sampler.of(state.blueprint.candidates, state.blueprint.rules)
+    sampler = Sampler.of(state)
     sampled = sampler(lambda tensor, view: saturate(view(grads[tensor.index])))
     return state._replace(probes=state.probes._replace(batches=state.probes.batches.add(sampled)))

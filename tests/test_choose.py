@@ -11,39 +11,40 @@ import dosa_optax as dosa
 pytestmark = pytest.mark.usefixtures("strict_ranks")
 
 
-def choices(tx, curvature, steps=60):
-    """Follows a target that jumps at random, so that the problem never runs out."""
-    rng = np.random.default_rng(0)
-    jumps = jnp.asarray(rng.normal(size=(steps, 48, 48)), jnp.float32)
+def choices(tx, curvature, distance=1.0):
+    """The choice after each of three decisions, on a bowl with slightly noisy gradients."""
+    noises = jnp.asarray(np.random.default_rng(0).normal(size=(31, 48, 48)), jnp.float32)
 
-    def step(carry, jump):
+    def step(carry, noise):
         w, state = carry
-        updates, state = tx.update(curvature * w, state, w)
-        return (w + updates + 0.1 * jump, state), state.choice
+        updates, state = tx.update(curvature * (w + 1e-5 * noise), state, w)
+        return (w + updates, state), state.choice
 
-    return jax.lax.scan(step, (jumps[0], tx.init(jumps[0])), jumps)[1]
+    start = distance * noises[0]
+    return jax.lax.scan(step, (start, tx.init(start)), noises[1:])[1][9::10]
 
 
 @pytest.mark.parametrize(("curvature", "best"), [(1.0, 3), (4.0, 2), (16.0, 1)])
 def test_the_step_size_nearest_the_inverse_curvature_wins(curvature, best):
-    tx = dosa.choose_step_size(optax.sgd(1.0), scales=(1 / 64, 1 / 16, 1 / 4, 1.0, 4.0))
-    assert choices(tx, curvature, steps=120)[-1] == best
+    tx = dosa.choose_step_size(optax.sgd(1.0), scales=(1 / 1024, 1 / 16, 1 / 4, 1.0, 4.0))
+    assert choices(tx, curvature)[0] == best
 
 
 def test_a_good_first_candidate_is_kept():
-    tx = dosa.choose_step_size(optax.sgd(1.0), scales=(1.0, 0.25, 4.0))
+    tx = dosa.choose_step_size(optax.sgd(0.1), scales=(1.0, 0.25, 40.0))
     assert not choices(tx, 1.0).any()
 
 
-def test_the_threshold_that_matches_the_distance_to_go_wins():
-    # The rate is far too high, so clipping sets the step. The target moves by 0.1 a step.
-    tx = dosa.choose_clipping(optax.sgd(1000.0), thresholds=(10.0, 1.0, 0.1, 0.001))
-    assert choices(tx, 1.0, steps=200)[-1] == 2
+@pytest.mark.parametrize(("distance", "best"), [(0.1, 1), (1.0, 2), (10.0, 3)])
+def test_the_threshold_that_matches_the_distance_to_go_wins(distance, best):
+    # The rate is far too high, so clipping sets the step.
+    tx = dosa.choose_clipping(optax.sgd(1000.0), thresholds=(0.001, 0.1, 1.0, 10.0))
+    assert choices(tx, 1.0, distance)[0] == best
 
 
 def test_the_rule_that_descends_wins():
     rules = [optax.sgd(0.01), optax.sgd(-0.5), optax.sgd(0.9), optax.sign_sgd(5.0)]
-    assert choices(dosa.choose_rule(rules), 1.0)[-1] == 2
+    assert choices(dosa.choose_rule(rules), 1.0)[0] == 2
 
 
 def test_too_few_or_invalid_candidates():

@@ -1,6 +1,9 @@
 """The manual's code runs, its links resolve, and the reference names everything public."""
 
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -15,12 +18,22 @@ def python_blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", list(filter(python_blocks, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(python_blocks, PAGES[1:])), ids=lambda page: page.name)
 def test_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": page.stem}
     for block in python_blocks(page):
         exec(compile(block, str(page), "exec"), namespace)
+
+
+def test_the_readme_runs_without_the_extras(tmp_path):
+    extras = ["flax", "orbax", "matplotlib", "tqdm", "tyro", "tensorflow_datasets", "examples"]
+    code = f"import sys; sys.modules.update(dict.fromkeys({extras}))\n{python_blocks(PAGES[0])[0]}"
+    environment = os.environ | {"XLA_FLAGS": ""}
+    printed = subprocess.check_output(
+        [sys.executable, "-c", code], cwd=tmp_path, env=environment, text=True, timeout=240
+    )
+    assert re.search(r"^(en|de)code.* empirical$", printed, re.MULTILINE)
 
 
 def anchors(page):

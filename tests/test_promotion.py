@@ -65,9 +65,9 @@ def test_the_users_own_candidates():
 
 def test_layers_of_a_stack_are_separate_candidates():
     loudness = np.array([1, 100, 1], np.float32)[:, None, None]
-    grads = [{"w": loudness * g} for g in gradient_stream((3, 64, 64), 4)]
-    promotion = Promotion(interval=4, tiers=("v",), candidates="tensors")
-    _, state = run(dosa.scale_by_dosa("30%", stacked=True, promotion=promotion), grads)
+    grads = [{"w": loudness * g} for g in gradient_stream((3, 64, 64), 8)]
+    promotion = Promotion(interval=8, tiers=("v",), candidates="tensors", probes=32)
+    _, state = run(dosa.scale_by_dosa("35%", stacked=True, promotion=promotion), grads)
     assert held(state, "v") == {"w[1]": 1.0}
 
 

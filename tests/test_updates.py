@@ -206,4 +206,7 @@ def test_a_late_promotion_does_not_jolt_the_update(tier):
     sizes = np.array([rms(update) for update in updates[991:]])
     assert held(state, tier)
     assert np.isfinite(sizes).all()
-    assert np.abs(np.diff(np.log(sizes))).max() < 0.3
+    # A new `v` tames the loud coordinates at once and lifts the quiet ones gradually: a dip.
+    steps = sizes[1:] / sizes[:-1]
+    assert steps.max() < 1.15
+    assert steps.min() > 0.6

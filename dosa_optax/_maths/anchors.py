@@ -103,7 +103,10 @@ class Factored:
     def update(
         self, matrix: Matrix, arrays: Arrays, grad: jax.Array, weight: jax.Array, seed: jax.Array
     ) -> tuple[Arrays, jax.Array]:
-        sums = [sum_of_squares(grad, axes) for axes in (matrix.column_axes, matrix.row_axes)]
+        sums = [
+            sum_of_squares(grad, matrix.column_axes, reader=1),
+            sum_of_squares(grad, matrix.row_axes, reader=2),
+        ]
         factors = tuple(
             mix(factor, jnp.minimum(total / count, LARGEST_GRADIENT**2), weight)
             for factor, total, count in zip(

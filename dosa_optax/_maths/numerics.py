@@ -1,12 +1,10 @@
 """Float32 guards and running averages shared by every moment."""
 
-import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
 # Leaves room to square a gradient and sum millions of the squares in float32.
@@ -44,19 +42,21 @@ def widen(gradient: jax.Array) -> jax.Array:
     return gradient.astype(jnp.float32)
 
 
-def sum_of_squares(x: jax.Array, axes: tuple[int, ...] | None = None) -> jax.Array:
-    """`sum(x * x)` in float32, keeping the reduced axes."""
-    x = widen(unshared(x, f"squares over {axes}"))
+def sum_of_squares(x: jax.Array, axes: tuple[int, ...], reader: int) -> jax.Array:
+    """`sum(x * x)` in float32, keeping the reduced axes. `reader` is as in `unshared`."""
+    x = widen(unshared(x, reader))
     return jnp.sum(x * x, axis=axes, keepdims=True)
 
 
-def unshared(x: jax.Array, purpose: str) -> jax.Array:
-    """`x`, with work on it kept apart from equal work done for another purpose.
+def unshared(x: jax.Array, reader: int) -> jax.Array:
+    """`x`, with work on it kept apart from equal work by a reader of another number.
 
     XLA merges equal expressions, then stores what two readers share. For a gradient's square
     that is a temporary as large as the tensor, which is slower than squaring twice.
     """
-    return jax.lax.optimization_barrier((x, np.uint32(zlib.crc32(purpose.encode()))))[0]
+    for _ in range(reader):
+        x = jax.lax.optimization_barrier(x)
+    return x
 
 
 def inside_loop(index: jax.Array, compute: Callable[[], Any]) -> Any:
@@ -66,6 +66,15 @@ def inside_loop(index: jax.Array, compute: Callable[[], Any]) -> Any:
     """
     shapes = jax.eval_shape(compute)
     return jax.lax.cond(index >= 0, compute, lambda: jax.tree.map(jnp.zeros_like, shapes))
+
+
+def opaque(value: int, runtime: jax.Array) -> jax.Array:
+    """`value`, hidden from XLA by a division that involves any uint32 known only at run time.
+
+    Kernels that differ only in a constant are compiled once each. Given the constant as an
+    operand, all the layers of a model share one.
+    """
+    return jax.lax.div(jnp.uint32(value), jnp.minimum(runtime | 1, 1))
 
 
 def newest_weight(decay: ArrayLike, count: ArrayLike) -> jax.Array:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from dosa_optax._checks import require_number
+from dosa_optax._maths.numerics import opaque
 from dosa_optax._options import Promotion
 from dosa_optax._promotion import horizon, one_step
 from dosa_optax._promotion.candidates import Candidates, members_of
@@ -34,7 +35,9 @@ class SelectState(NamedTuple):
     def window(self, tensor: Tensor) -> pools.Ledger | None:
         """A tensor's part of the ledger, if it has one."""
         start = self.blueprint.candidates.starts.get(tensor.index)
-        return None if start is None else self.ledger.window(start, tensor.tiling.blocks)
+        if start is None:
+            return None
+        return self.ledger.window(opaque(start, self.header[0]), tensor.tiling.blocks)
 
     def moments(self, tensor: Tensor, block: jax.Array | None = None) -> pools.Moments | None:
         """A tensor's pooled moments in its own shape, or those of one of its blocks."""

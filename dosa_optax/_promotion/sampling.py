@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from dosa_optax._maths import hashing
 from dosa_optax._maths.anchors import View
+from dosa_optax._maths.numerics import opaque
 from dosa_optax._promotion.candidates import Candidates
 from dosa_optax._promotion.rules import Rules
 from dosa_optax._storage import probes
@@ -23,19 +25,21 @@ class Sampler:
     rules: Rules
     offsets: jax.Array
     weights: jax.Array
+    header: jax.Array
 
     @classmethod
-    def of(cls, candidates: Candidates, rules: Rules) -> "Sampler":
+    def of(cls, state: Any) -> "Sampler":
+        """The sampler for a state of `lcb_select`."""
+        candidates, rules = state.blueprint.candidates, state.blueprint.rules
         seed = hashing.derive_seed(rules.seed)
-        return cls(
-            candidates, rules, *probes.positions(candidates.lengths, candidates.probes, seed)
-        )
+        offsets, weights = probes.positions(candidates.lengths, candidates.probes, seed)
+        return cls(candidates, rules, offsets, weights, state.header)
 
     def __call__(self, read: Callable[[Tensor, View], jax.Array]) -> jax.Array:
         parts = []
         for tensor in self.candidates.free:
-            start = self.candidates.starts[tensor.index]
-            offsets = self.offsets[start : start + tensor.tiling.blocks]
+            start = opaque(self.candidates.starts[tensor.index], self.header[0])
+            offsets = jax.lax.dynamic_slice_in_dim(self.offsets, start, tensor.tiling.blocks)
             parts.append(read(tensor, functools.partial(probes.sample, tensor.tiling, offsets)))
         return jnp.concatenate(parts, axis=-2)
 

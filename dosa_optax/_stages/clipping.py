@@ -59,7 +59,7 @@ def from_factors(tensor: Tensor, handoff: Handoff) -> jax.Array:
         paged_rows = jnp.repeat(paged, rows_per_block, axis=1)[:, : matrix.rows]
         row_weight = jnp.where(paged_rows.reshape(row.shape), 0.0, row_weight)
         pooled = window.energy.reshape(matrix.slices, -1).sum(axis=1)
-    grad = widen(unshared(handoff.grads[tensor.index], "clipping"))
+    grad = widen(unshared(handoff.grads[tensor.index], reader=3))
     scaled = grad * row_weight * (grand / column)
     anchored = jnp.sum(scaled * scaled, axis=matrix.row_axes + matrix.column_axes)
     return (anchored.reshape(matrix.slices) + pooled) / float(matrix.rows * matrix.columns)

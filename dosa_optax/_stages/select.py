@@ -135,7 +135,7 @@ def _identify(state: SelectState, handoff: Handoff) -> SelectState:
     if rules.score == "fixed":
         return when(state.record.rounds == 0, fixed_round)
 
-    sampler = Sampler.of(state.blueprint.candidates, rules)
+    sampler = Sampler.of(state)
     grad = sampler(handoff.grad)
     if rules.score == "horizon":
         state = state._replace(probes=horizon.observe(state.probes, grad, hyper, anchor.count))

@@ -84,18 +84,20 @@ def advance_owned(
     page_words = pool.shape[-1]
     counts = [source.tensor.tiling.blocks for source in sources]
     owners = np.repeat(np.arange(len(sources), dtype=np.int32), counts)
-    starts = np.cumsum([0, *counts]).tolist()
+    places = np.concatenate([np.arange(count, dtype=np.int32) for count in counts])
 
     def fetch(block: jax.Array, take: Callable[[jax.Array, jax.Array], Any]) -> Any:
         # Only this copy is compiled once per tensor; the page arithmetic is compiled once.
-        def branch(source: Source, start: int) -> Any:
-            taken = take(*source.take(source.tensor.one_block(block - start)))
+        place = jnp.asarray(places)[block]
+
+        def branch(source: Source) -> Any:
+            taken = take(*source.take(source.tensor.one_block(place)))
             if source.tensor.tiling.span < page_words:
                 # Fused with the padding, the arithmetic would not be vectorised.
                 taken = jax.lax.optimization_barrier(taken)
             return jax.tree.map(lambda x: pad_last(x, page_words), taken)
 
-        branches = [functools.partial(branch, *pair) for pair in zip(sources, starts, strict=False)]
+        branches = [functools.partial(branch, source) for source in sources]
         if len(branches) == 1:
             return inside_loop(block, branches[0])
         return jax.lax.switch(jnp.asarray(owners)[block], branches)

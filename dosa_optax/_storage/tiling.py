@@ -98,7 +98,9 @@ class Tiling:
         runs, wanted = self.length // run, QUARTERS * self.span // run
         if runs >= 2**31 - wanted:
             return jax.lax.dynamic_index_in_dim(self.to_blocks(x), block)
-        layer, position = jnp.divmod(block, self.blocks_per_slice)
+        layer, position = (
+            jnp.divmod(block, self.blocks_per_slice) if self.slices > 1 else (0, block)
+        )
         chosen = position * wanted + jnp.arange(wanted, dtype=jnp.int32)
         inside = x.reshape(self.slices, runs, run).at[layer, jnp.minimum(chosen, runs - 1)]
         taken = jnp.where(chosen[:, None] < runs, inside.get(mode="promise_in_bounds"), 0)
