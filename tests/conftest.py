@@ -1,18 +1,17 @@
 import gc
-import importlib.metadata
 import os
+
+import jax
+import pytest
 
 # Eight virtual CPU devices for the sharding tests. Other back ends ignore these flags.
 FLAGS = " --xla_force_host_platform_device_count=8"
-if importlib.metadata.version("jaxlib").startswith("0.10."):
+if jax.__version__.startswith("0.10."):
     # The older code generator compiles small programs several times faster. The README's code
     # is run without it.
     FLAGS += " --xla_cpu_use_fusion_emitters=false"
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + FLAGS
 os.environ.setdefault("MPLBACKEND", "Agg")
-
-import jax
-import pytest
 
 
 @pytest.fixture(autouse=True)

@@ -135,11 +135,13 @@ def test_a_promotion_with_a_close_rival_is_not_certified():
 
 
 def test_the_one_step_score_needs_no_extra_batches():
+    # Noise on a few coordinates inflates the anchor. The quiet tensor keeps the secant small.
     rng, (early, later) = np.random.default_rng(0), known_problem()
+    noise, flat = early["gains"] - later["gains"], np.ones((256, 256), np.float32)
     grads = [
-        {k: np.float32(g + 0.02 * rng.normal(size=g.shape)) for k, g in mean.items()}
-        for mean in [early] * 3 + [later] * 37
+        {"flat": flat, "gains": np.float32(later["gains"] + noise * rng.normal(size=noise.shape))}
+        for _ in range(60)
     ]
-    promotion = dosa.Promotion(score="one_step", candidates="tensors", probes=128, max_total=1)
+    promotion = dosa.Promotion(score="one_step", candidates="tensors", probes=512, max_total=1)
     _, state = run(dosa.scale_by_dosa("99%", promotion=promotion), grads)
     assert held(state, "v") == {"gains": 1.0}

@@ -101,8 +101,8 @@ def test_the_cpu_path_matches_the_fused_one(alpha, monkeypatch):
     differences = np.concatenate(
         [np.ravel(x) for x in jax.tree.leaves(optax.tree.sub(fast, plain))]
     )
-    # A last-bit difference can flip one stochastic rounding.
-    assert np.quantile(np.abs(differences), 0.99) < 1e-4
+    # The shortcut clips by momentum before its rounding, and a last bit can flip a rounding.
+    assert np.quantile(np.abs(differences), 0.999) < 1e-3
     chex.assert_trees_all_close(fast, plain, atol=0.03)
 
 

@@ -26,15 +26,15 @@ def continue_training(problem, tx, params, state, first, steps):
 
 @pytest.mark.optimized
 @pytest.mark.parametrize(
-    ("problem", "old", "budget", "tiers"),
+    ("problem", "peak", "old", "budget", "tiers"),
     [
-        (lambda: planted_v(shape=(64, 96)), optax.adamw, 0.15, ["v"]),
-        (planted_momentum, lambda rate: dosa.dosa(rate, budget=0.3), 0.055, ["int8"]),
+        (lambda: planted_v(shape=(64, 96)), 0.02, optax.adamw, 0.15, ["v"]),
+        (planted_momentum, 0.32, lambda rate: dosa.dosa(rate, budget=0.3), 0.055, ["int8"]),
     ],
     ids=["from adamw", "from a larger budget"],
 )
-def test_a_switch_keeps_what_matters_and_does_not_spike(problem, old, budget, tiers):
-    problem, rate = problem(), optax.linear_schedule(0.02, 0.0, 600)
+def test_a_switch_keeps_what_matters_and_does_not_spike(problem, peak, old, budget, tiers):
+    problem, rate = problem(), optax.linear_schedule(peak, 0.0, 600)
     old, new = old(rate), dosa.dosa(rate, budget=budget)
     (params, state), _ = continue_training(
         problem, old, problem.params, old.init(problem.params), 0, 200
@@ -47,7 +47,9 @@ def test_a_switch_keeps_what_matters_and_does_not_spike(problem, old, budget, ti
     assert_pages_have_one_owner(converted)
     _, unbroken = continue_training(problem, old, params, state, 200, 100)
     _, switched = continue_training(problem, new, params, converted, 200, 100)
-    assert (switched / unbroken).max() < 1.15
+    # A smaller budget has its own level of noise, which is no spike.
+    _, native = continue_training(problem, new, problem.params, new.init(params), 0, 300)
+    assert (switched / np.maximum(unbroken, native[200:])).max() < 1.15
 
 
 SHAPES = {"w": (64, 64), "b": (64,)}

@@ -22,14 +22,6 @@ from examples.cli import InputError
 SHAPE = (48, 32)
 
 
-@pytest.fixture(autouse=True)
-def quick_compilation():
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
-
-
 @pytest.fixture(scope="module")
 def problem():
     rng = np.random.default_rng(0)
