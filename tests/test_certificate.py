@@ -142,6 +142,6 @@ def test_the_one_step_score_needs_no_extra_batches():
         {"flat": flat, "gains": np.float32(later["gains"] + noise * rng.normal(size=noise.shape))}
         for _ in range(60)
     ]
-    promotion = dosa.Promotion(score="one_step", candidates="tensors", probes=512, max_total=1)
+    promotion = dosa.Promotion(score="one_step", candidates="tensors", probes=128, max_total=1)
     _, state = run(dosa.scale_by_dosa("99%", promotion=promotion), grads)
     assert held(state, "v") == {"gains": 1.0}

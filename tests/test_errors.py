@@ -169,3 +169,9 @@ def test_functions_that_need_a_dosa_state():
         dosa.observe(batched.init(params), {"v": params["w"]})
     with pytest.raises(TypeError, match="learning_rate"):
         dosa.plan(params, learning_rate=0.1)
+
+
+def test_probes_that_crowd_out_the_pool():
+    tx = dosa.scale_by_dosa("20%", promotion=dosa.Promotion(probes=512))
+    with pytest.raises(ValueError, match="probes=512` leaves no room"):
+        tx.init(jnp.ones((256, 256)))

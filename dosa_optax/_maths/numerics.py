@@ -68,13 +68,20 @@ def inside_loop(index: jax.Array, compute: Callable[[], Any]) -> Any:
     return jax.lax.cond(index >= 0, compute, lambda: jax.tree.map(jnp.zeros_like, shapes))
 
 
-def opaque(value: int, runtime: jax.Array) -> jax.Array:
-    """`value`, hidden from XLA by a division that involves any uint32 known only at run time.
+@jax.jit
+def opaque(value: ArrayLike, runtime: jax.Array) -> jax.Array:
+    """An offset that XLA's CPU back end cannot fold, given any uint32 vector from the state.
 
-    Kernels that differ only in a constant are compiled once each. Given the constant as an
-    operand, all the layers of a model share one.
+    Kernels that differ only in a constant are compiled once each. Given it as an operand, all
+    the layers of a model share one. Neither a sort nor a reduction is fused into its readers.
     """
-    return jax.lax.div(jnp.uint32(value), jnp.minimum(runtime | 1, 1))
+    offset = jnp.asarray(value, jnp.uint32)
+
+    def hidden() -> jax.Array:
+        larger = jnp.sort(runtime | jnp.uint32(2**31))
+        return jax.lax.reduce(larger, offset, jax.lax.min, (0,))
+
+    return jax.lax.platform_dependent(cpu=hidden, default=lambda: offset)
 
 
 def newest_weight(decay: ArrayLike, count: ArrayLike) -> jax.Array:

@@ -37,7 +37,7 @@ class SelectState(NamedTuple):
         start = self.blueprint.candidates.starts.get(tensor.index)
         if start is None:
             return None
-        return self.ledger.window(opaque(start, self.header[0]), tensor.tiling.blocks)
+        return self.ledger.window(opaque(start, self.header), tensor.tiling.blocks)
 
     def moments(self, tensor: Tensor, block: jax.Array | None = None) -> pools.Moments | None:
         """A tensor's pooled moments in its own shape, or those of one of its blocks."""
@@ -123,7 +123,18 @@ def design_pool(
     added = tier_ladder(rules)[2]
     useful = pinned_pages + len(full.candidates.lengths) * int(added.sum())
     pages = min((allowance - full.nbytes) // layout.page_bytes, useful)
-    return dataclasses.replace(full, pages=pages) if pages - pinned_pages >= added.min() else least
+    if pages - pinned_pages >= added.min():
+        return dataclasses.replace(full, pages=pages)
+    by_budget = dataclasses.replace(promotion, probes=None)
+    if (
+        promotion.probes
+        and design_pool(layout, params, allowance, rules, by_budget).candidates.free
+    ):
+        raise ValueError(
+            f"`Promotion.probes={promotion.probes}` leaves no room for a pool. Ask for fewer, "
+            "leave it out, or raise `budget`."
+        )
+    return least
 
 
 def _probes_per_stripe(with_one_probe: SelectBlueprint, allowance: int, asked: int | None) -> int:

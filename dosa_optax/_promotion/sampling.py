@@ -38,7 +38,7 @@ class Sampler:
     def __call__(self, read: Callable[[Tensor, View], jax.Array]) -> jax.Array:
         parts = []
         for tensor in self.candidates.free:
-            start = opaque(self.candidates.starts[tensor.index], self.header[0])
+            start = opaque(self.candidates.starts[tensor.index], self.header)
             offsets = jax.lax.dynamic_slice_in_dim(self.offsets, start, tensor.tiling.blocks)
             parts.append(read(tensor, functools.partial(probes.sample, tensor.tiling, offsets)))
         return jnp.concatenate(parts, axis=-2)
