@@ -1,7 +1,5 @@
 """Compiled memory, fast paths against plain ones, and lowering for accelerators."""
 
-import re
-
 import chex
 import jax
 import jax.numpy as jnp
@@ -118,4 +116,6 @@ def test_the_step_lowers_for_accelerators_without_loops_over_blocks(platform, op
     arguments = params, jax.eval_shape(tx.init, params), params
     module = jax.export.export(jax.jit(training_step(tx)), platforms=[platform])(*arguments)
     # The one loop is the greedy fill, which runs only when a decision is due.
-    assert len(re.findall(r"stablehlo\.while", module.mlir_module())) == 1
+    # Newer JAX also spells out a fallback loop for each cumulative sum.
+    text = module.mlir_module()
+    assert text.count("stablehlo.while") - text.count("private @chlo.scan") == 1
