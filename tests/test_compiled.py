@@ -88,7 +88,7 @@ def test_the_cpu_path_matches_the_fused_one(alpha, monkeypatch):
     )
     fast, fast_state = run(tx, grads)
     monkeypatch.setattr(placement, "by_platform", lambda *_, cpu, fused: fused())
-    monkeypatch.setattr(clipping, "has_shortcut", lambda *_: False)
+    monkeypatch.setattr(clipping, "shortcut", lambda *_: None)
     monkeypatch.setattr(paging, "_LARGEST_BATCH", 3000)
     jax.clear_caches()
     plain, plain_state = run(tx, grads)

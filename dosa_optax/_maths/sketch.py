@@ -16,8 +16,8 @@ from dosa_optax._maths.numerics import inside_loop, lift
 
 Backend = Literal["fold", "scatter"]
 
-# The input is read in this many parts, so temporaries stay a small share of it.
-_PARTS = 16
+# The input is read in up to this many parts, so temporaries stay a small share of it.
+_SCATTER_PARTS, _FOLD_PARTS = 16, 24
 
 
 def encode(
@@ -31,33 +31,47 @@ def encode(
     length = x.shape[-1]
     if width >= length:
         return transform(x)
-    rows = -(-length // width)
-    part_rows = -(-rows // _PARTS)
-    parts = -(-rows // part_rows)
-    part_length, part_shape = part_rows * width, (*x.shape[:-1], part_rows, width)
-
-    def signed(part: jax.Array, index: ArrayLike) -> tuple[jax.Array, jax.Array]:
-        hashes = hashing.hash_grid((part_rows, width), seed, index * part_rows)
-        return _apply_sign(transform(part).reshape(part_shape), hashes), hashes
-
-    def static_part(index: int) -> jax.Array:
-        return pad_last(x[..., index * part_length : (index + 1) * part_length], part_length)
-
     if backend == "fold":
-        folded = signed(static_part(0), 0)[0]
-        for index in range(1, parts):
-            folded += signed(static_part(index), index)[0]
-        return jnp.sum(folded, axis=-2)
+        return _fold(x, width, seed, transform)
+    rows = -(-length // width)
+    part_rows = -(-rows // _SCATTER_PARTS)
+    parts = -(-rows // part_rows)
+    part_length = part_rows * width
 
     def scatter_part(index: jax.Array, sketch: jax.Array) -> jax.Array:
         def take() -> jax.Array:
             split = pad_last(x, parts * part_length).reshape(*x.shape[:-1], parts, part_length)
             return jax.lax.dynamic_index_in_dim(split, index, -2, keepdims=False)
 
-        values, hashes = signed(inside_loop(index, take), index)
+        hashes = hashing.hash_grid((part_rows, width), seed, index * part_rows)
+        part = transform(inside_loop(index, take)).reshape(*x.shape[:-1], part_rows, width)
+        values = _apply_sign(part, hashes)
         return sketch.at[..., _bucket(hashes, width)].add(values, mode="promise_in_bounds")
 
     return jax.lax.fori_loop(0, parts, scatter_part, jnp.zeros_like(transform(x[..., :width])))
+
+
+def _fold(
+    x: jax.Array, width: int, seed: ArrayLike, transform: Callable[[jax.Array], jax.Array]
+) -> jax.Array:
+    def signed(first_row: int, rows: int, columns: int = width) -> jax.Array:
+        part = x[..., first_row * width : first_row * width + rows * columns]
+        hashes = hashing.hash_grid((rows, columns), seed, first_row)
+        return _apply_sign(transform(part).reshape(*x.shape[:-1], rows, columns), hashes)
+
+    # Whole rows are added in equal parts and the rest apart, because padding is not vectorised.
+    whole_rows, leftover = divmod(x.shape[-1], width)
+    part_rows = -(-whole_rows // _FOLD_PARTS)
+    parts, spare_rows = divmod(whole_rows, part_rows)
+    folded = signed(0, part_rows)
+    for part in range(1, parts):
+        folded += signed(part * part_rows, part_rows)
+    sketch = jnp.sum(folded, axis=-2)
+    if spare_rows:
+        sketch += jnp.sum(signed(parts * part_rows, spare_rows), axis=-2)
+    if leftover:
+        sketch += pad_last(signed(whole_rows, 1, leftover)[..., 0, :], width)
+    return sketch
 
 
 def decode(sketch: jax.Array, length: int, seed: ArrayLike, backend: Backend) -> jax.Array:

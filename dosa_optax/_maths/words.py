@@ -39,6 +39,18 @@ def pack(values: jax.Array, size: int, peak: jax.Array, dither: jax.Array) -> ja
     return word[..., None, :]
 
 
+def peak(values: jax.Array) -> jax.Array:
+    """The largest magnitude in each `[..., 4, n]` block.
+
+    Read as signed integers, the largest bits are the largest positive value; read as unsigned,
+    the most negative. XLA's CPU back end reduces that pair twice as fast as it reduces floats.
+    """
+    pair = jax.lax.bitcast_convert_type(values, jnp.int32), as_words(values)
+    zeros, axes = (np.int32(0), np.uint32(0)), (values.ndim - 2, values.ndim - 1)
+    signed, unsigned = jax.lax.reduce(pair, zeros, lambda a, b: tuple(map(jnp.maximum, a, b)), axes)
+    return as_floats(jnp.maximum(signed.astype(jnp.uint32), unsigned & 0x7FFFFFFF))
+
+
 def page_of_quarter(size: jax.Array) -> jax.Array:
     """`[blocks, 4]`: which of a block's momentum pages holds each quarter."""
     return jnp.arange(QUARTERS, dtype=jnp.int32)[None] * size[:, None] // QUARTERS

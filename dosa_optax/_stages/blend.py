@@ -150,9 +150,8 @@ def _clipped_update(
 
     if settings.compressed_threshold is None:
         return update()
-    if alpha is None and clipping.has_shortcut(tensor, handoff):
-        mean_square = clipping.from_factors(tensor, handoff)
-    else:
+    mean_square = clipping.shortcut(tensor, handoff) if alpha is None else None
+    if mean_square is None:
         mean_square = placement.by_platform(
             handoff.anchor.blueprint.layout,
             handoff.grads,

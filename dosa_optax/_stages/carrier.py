@@ -30,6 +30,10 @@ class Handoff(NamedTuple):
     select: Any = None
     factors: Any = None
 
+    @property
+    def has_sketches(self) -> bool:
+        return self.sketch is not None and self.sketch.blueprint.in_use
+
     def grad(self, tensor: Tensor, view: View = lambda whole: whole) -> jax.Array:
         """A gradient in float32, safe to square."""
         return saturate(view(self.grads[tensor.index]))

@@ -1,5 +1,6 @@
 """The mean square of an update, per tensor or slice, without holding the update in memory."""
 
+import math
 from collections.abc import Callable
 
 import jax
@@ -7,7 +8,6 @@ import jax.numpy as jnp
 
 from dosa_optax._maths.anchors import Factored
 from dosa_optax._maths.numerics import inside_loop, unshared, widen
-from dosa_optax._maths.words import QUARTERS
 from dosa_optax._stages.carrier import Handoff
 from dosa_optax._storage.layout import Tensor
 
@@ -24,42 +24,40 @@ def by_blocks(tensor: Tensor, update: Callable[[jax.Array | None], jax.Array]) -
     if tiling.blocks == 1:
         return plain(tensor, update(None))
 
+    # Rows that the tensor's own do not cut short are computed in vectorised runs.
+    run = math.gcd(tensor.matrix.columns, tiling.span)
+
     def energy(block: jax.Array) -> jax.Array:
-        values = inside_loop(block, lambda: update(block))
+        values = inside_loop(block, lambda: update(block).reshape(-1, run))
         return jnp.sum(values * values)
 
     energies = jax.lax.map(energy, jnp.arange(tiling.blocks, dtype=jnp.int32))
     return energies.reshape(tiling.slices, -1).sum(axis=1) / float(tiling.length)
 
 
-def has_shortcut(tensor: Tensor, handoff: Handoff) -> bool:
-    """Whether `from_factors` applies, given that there is no blend."""
-    paged = (
-        handoff.select is not None and tensor.index in handoff.select.blueprint.candidates.starts
-    )
-    whole_rows = QUARTERS * tensor.tiling.span % tensor.matrix.columns == 0
-    factored = isinstance(handoff.anchor.blueprint.anchor, Factored)
-    return factored and (not paged or (whole_rows and not tensor.tiling.stripes))
+def shortcut(tensor: Tensor, handoff: Handoff) -> jax.Array | None:
+    """`plain` for an update without a blend, if it can be had without computing the update."""
+    window = None if handoff.select is None else handoff.select.window(tensor)
+    matrix = tensor.matrix
+    if window is None:
+        factored = isinstance(handoff.anchor.blueprint.anchor, Factored)
+        return _from_factors(tensor, handoff) if factored else None
+    if handoff.has_sketches or tensor.tiling.slices != matrix.slices:
+        return None
+    energy = window.energy.reshape(matrix.slices, -1).sum(axis=1)
+    return energy / float(matrix.rows * matrix.columns)
 
 
-def from_factors(tensor: Tensor, handoff: Handoff) -> jax.Array:
-    """`plain` from one weighted pass over the gradient, plus the ledger's block energies.
+def _from_factors(tensor: Tensor, handoff: Handoff) -> jax.Array:
+    """One weighted pass over the gradient.
 
     Epsilon is added to each factor rather than to their product. The two agree wherever it is
     negligible or dominant, and differ slightly in between.
     """
-    matrix, tiling = tensor.matrix, tensor.tiling
+    matrix = tensor.matrix
     row, column, grand = handoff.factors[tensor.index]
     row, column, grand = map(handoff.hyper.denominator, (row, column * grand, grand))
-    row_weight, pooled = 1 / row, jnp.zeros(matrix.slices, jnp.float32)
-    window = None if handoff.select is None else handoff.select.window(tensor)
-    if window is not None:
-        paged = (window.age[:, 0] + window.age[:, 1] != 0).reshape(matrix.slices, -1)
-        rows_per_block = QUARTERS * tiling.span // matrix.columns
-        paged_rows = jnp.repeat(paged, rows_per_block, axis=1)[:, : matrix.rows]
-        row_weight = jnp.where(paged_rows.reshape(row.shape), 0.0, row_weight)
-        pooled = window.energy.reshape(matrix.slices, -1).sum(axis=1)
     grad = widen(unshared(handoff.grads[tensor.index], reader=3))
-    scaled = grad * row_weight * (grand / column)
-    anchored = jnp.sum(scaled * scaled, axis=matrix.row_axes + matrix.column_axes)
-    return (anchored.reshape(matrix.slices) + pooled) / float(matrix.rows * matrix.columns)
+    scaled = grad * (1 / row) * (grand / column)
+    energy = jnp.sum(scaled * scaled, axis=matrix.row_axes + matrix.column_axes)
+    return energy.reshape(matrix.slices) / float(matrix.rows * matrix.columns)

@@ -119,7 +119,7 @@ def _step(state: SelectState, handoff: Handoff) -> SelectState:
     pool, ledger = placement.by_platform(
         blueprint.layout,
         handoff.grads,
-        cpu=lambda: paging.advance_owned(state.pool, step, sources),
+        cpu=lambda: paging.advance_owned(state.pool, step, sources, not handoff.has_sketches),
         fused=lambda: paging.advance_all(state.pool, step, sources),
     )
     return state._replace(pool=pool, ledger=ledger)

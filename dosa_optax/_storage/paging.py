@@ -9,6 +9,7 @@ few large kernels with no data-dependent control flow, for accelerators and shar
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ from dosa_optax._storage.pool import Ledger
 
 # Bounds the temporaries of `advance_all` on a huge tensor, such as a stack of layers.
 _LARGEST_BATCH = 2**24
+_SHORTEST_RUN = 64
 
 
 class Source(NamedTuple):
@@ -79,12 +81,14 @@ def momentum_decay(b1: jax.Array, age: jax.Array) -> jax.Array:
 
 
 def advance_owned(
-    pool: jax.Array, step: Step, sources: Sequence[Source]
+    pool: jax.Array, step: Step, sources: Sequence[Source], measure_all: bool
 ) -> tuple[jax.Array, Ledger]:
+    """`measure_all` also visits the blocks without pages, for their energy."""
     page_words = pool.shape[-1]
     counts = [source.tensor.tiling.blocks for source in sources]
     owners = np.repeat(np.arange(len(sources), dtype=np.int32), counts)
     places = np.concatenate([np.arange(count, dtype=np.int32) for count in counts])
+    run = _common_run(page_words, [source.tensor for source in sources])
 
     def fetch(block: jax.Array, take: Callable[[jax.Array, jax.Array], Any]) -> Any:
         # Only this copy is compiled once per tensor; the page arithmetic is compiled once.
@@ -95,12 +99,14 @@ def advance_owned(
             if source.tensor.tiling.span < page_words:
                 # Fused with the padding, the arithmetic would not be vectorised.
                 taken = jax.lax.optimization_barrier(taken)
-            return jax.tree.map(lambda x: pad_last(x, page_words), taken)
+            return jax.tree.map(lambda x: pad_last(x, page_words).reshape(-1, run), taken)
 
         branches = [functools.partial(branch, source) for source in sources]
         if len(branches) == 1:
-            return inside_loop(block, branches[0])
-        return jax.lax.switch(jnp.asarray(owners)[block], branches)
+            rows = inside_loop(block, branches[0])
+        else:
+            rows = jax.lax.switch(jnp.asarray(owners)[block], branches)
+        return jax.tree.map(lambda x: x.reshape(1, QUARTERS, page_words), rows)
 
     def finish(block: jax.Array, progress: _Progress, direction: jax.Array) -> _Progress:
         window = step.window(block, 1)
@@ -127,9 +133,15 @@ def advance_owned(
         pool, direction = _advance_v(progress.pool, step.window(block, 1), grad, root)
         return finish(block, progress._replace(pool=pool), direction)
 
+    def anchored(block: jax.Array) -> jax.Array:
+        return fetch(block, lambda grad, root: grad / step.hyper.denominator(root))
+
     def without_v(block: jax.Array, progress: _Progress) -> _Progress:
-        direction = fetch(block, lambda grad, root: grad / step.hyper.denominator(root))
-        return finish(block, progress, direction)
+        return finish(block, progress, anchored(block))
+
+    def without_pages(block: jax.Array, progress: _Progress) -> _Progress:
+        energy = jnp.sum(jnp.square(anchored(block)))
+        return progress._replace(energy=progress.energy.at[block].set(energy))
 
     held = step.after.held > 0
     progress = _Progress(pool, step.after.peak, step.after.energy)
@@ -137,6 +149,8 @@ def advance_owned(
         progress = _for_each(held[:, 0], with_v, progress)
     if step.momentum_sizes:
         progress = _for_each(held[:, 1] & ~held[:, 0], without_v, progress)
+    if measure_all:
+        progress = _for_each(~held.any(axis=1), without_pages, progress)
     return _close(step, progress)
 
 
@@ -217,7 +231,16 @@ def _next_momentum(
         momentum = jax.lax.optimization_barrier(mix(previous, direction, 1 - decay))
     update = mix(momentum, direction, 1 - decay) if step.nesterov else momentum
     energy = jnp.sum(update * update, axis=(*range(pool.ndim - 2), -2, -1))
-    return momentum, jnp.max(jnp.abs(momentum), axis=(-2, -1)), energy
+    return momentum, words.peak(momentum), energy
+
+
+def _common_run(page_words: int, tensors: list[Tensor]) -> int:
+    """A length that divides the rows of the largest tensors: a CPU vectorises copies that long."""
+    run = page_words
+    for tensor in sorted(tensors, key=lambda tensor: -tensor.size):
+        if (shared := math.gcd(run, tensor.matrix.columns)) >= _SHORTEST_RUN:
+            run = shared
+    return run
 
 
 def _slice_blocks(
@@ -246,5 +269,4 @@ def _close(step: Step, progress: _Progress) -> tuple[jax.Array, Ledger]:
     held = step.after.held > 0
     age = jnp.minimum(step.after.age, np.iinfo(np.int32).max - 1) + held
     peak = jnp.where(lift(held[:, 1], progress.peak.ndim), progress.peak, 0.0)
-    energy = jnp.where(held.any(axis=1), progress.energy, 0.0)
-    return progress.pool, Ledger(step.after.pages, age, peak, energy)
+    return progress.pool, Ledger(step.after.pages, age, peak, progress.energy)

@@ -23,7 +23,8 @@ class Ledger(NamedTuple):
         four; momentum has one for each byte of its format.
       age: `[blocks, 2]`: updates that each moment has seen.
       peak: `[*stripes, blocks]`: the largest momentum, which scales int8.
-      energy: `[blocks]`: the squared norm of the block's last update, for clipping.
+      energy: `[blocks]`: the squared norm of the block's last update, for clipping. With
+        sketches in use it is kept up only for blocks that hold pages.
     """
 
     pages: jax.Array
