@@ -31,10 +31,10 @@ def temporaries(tx, params):
         ((4096, 4096), {"budget": 0.0}, 0.02),
         ((4096, 4096), {"budget": "100%"}, 0.01),
         ((4096, 4096), {"alpha": 0.75}, 0.5),
-        ([(256, 512)] * 100, {}, 0.3),
+        ([(512, 1024)] * 25, {}, 0.3),
         ({"head": (256, 50257), "stack": (8, 3, 3, 256, 256)}, {}, 0.4),
     ],
-    ids=["one leaf", "floor", "full", "blend", "100 leaves", "awkward shapes"],
+    ids=["one leaf", "floor", "full", "blend", "many leaves", "awkward shapes"],
 )
 def test_temporaries_are_a_fraction_of_the_model(shapes, options, limit):
     params = abstract(shapes)

@@ -12,16 +12,23 @@ from tests.problems import planted_momentum, planted_v
 from tests.support import assert_pages_have_one_owner, gradient_stream, run, share_of, state_bytes
 
 
-def continue_training(problem, tx, params, state, first, steps):
-    def step(carry, index):
-        params, state = carry
+def continuation(problem, tx):
+    """`(params, state, steps) -> (params, state, losses)`, compiled once for any steps."""
+
+    @jax.jit
+    def step(params, state, index):
         grads = problem.gradient(params, jax.random.key(index), index)
         updates, state = tx.update(grads, state, params)
-        return (optax.apply_updates(params, updates), state), problem.loss(params)
+        return optax.apply_updates(params, updates), state, problem.loss(params)
 
-    return jax.jit(lambda *c: jax.lax.scan(step, c, jnp.arange(first, first + steps)))(
-        params, state
-    )
+    def train(params, state, steps):
+        losses = []
+        for index in steps:
+            params, state, loss = step(params, state, index)
+            losses.append(loss)
+        return params, state, np.array(losses)
+
+    return train
 
 
 @pytest.mark.optimized
@@ -36,19 +43,18 @@ def continue_training(problem, tx, params, state, first, steps):
 def test_a_switch_keeps_what_matters_and_does_not_spike(problem, peak, old, budget, tiers):
     problem, rate = problem(), optax.linear_schedule(peak, 0.0, 600)
     old, new = old(rate), dosa.dosa(rate, budget=budget)
-    (params, state), _ = continue_training(
-        problem, old, problem.params, old.init(problem.params), 0, 200
-    )
+    with_old, with_new = continuation(problem, old), continuation(problem, new)
+    params, state, _ = with_old(problem.params, old.init(problem.params), range(200))
     converted = dosa.convert(state, new, params)
     assert share_of(converted, "w2", tiers) == 1
     assert state_bytes(converted[0]) <= budget * 2 * state_bytes(params)
     assert converted[2].count == dosa.metrics(converted)["step"] == 200
     dosa.check_state(converted)
     assert_pages_have_one_owner(converted)
-    _, unbroken = continue_training(problem, old, params, state, 200, 100)
-    _, switched = continue_training(problem, new, params, converted, 200, 100)
+    *_, unbroken = with_old(params, state, range(200, 300))
+    *_, switched = with_new(params, converted, range(200, 300))
     # A smaller budget has its own level of noise, which is no spike.
-    _, native = continue_training(problem, new, problem.params, new.init(params), 0, 300)
+    *_, native = with_new(problem.params, new.init(params), range(300))
     assert (switched / np.maximum(unbroken, native[200:])).max() < 1.15
 
 
