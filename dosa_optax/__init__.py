@@ -5,6 +5,7 @@ from dosa_optax._alias import dosa, scale_by_dosa
 from dosa_optax._calibrate import calibrate
 from dosa_optax._choose import choose_clipping, choose_rule, choose_step_size
 from dosa_optax._convert import convert
+from dosa_optax._migrate import migrate
 from dosa_optax._options import Pins, Promotion, Sharding, Sketch
 from dosa_optax._plan import plan
 from dosa_optax._report import metrics, report
@@ -34,6 +35,7 @@ __all__ = [
     "factored_anchor",
     "lcb_select",
     "metrics",
+    "migrate",
     "observe",
     "plan",
     "plots",

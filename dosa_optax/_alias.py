@@ -1,17 +1,21 @@
 """`scale_by_dosa`, which chains the four stages, and the AdamW-style `dosa`."""
 
+import dataclasses
 from typing import Any
 
+import jax
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from dosa_optax._checks import require_number
+from dosa_optax._checks import require_number, require_options
 from dosa_optax._division import Division, Request
 from dosa_optax._options import Mask, Pins, Promotion, Sharding, Sketch
 from dosa_optax._stages.anchor import factored_anchor
 from dosa_optax._stages.blend import Alpha, anchored_blend
+from dosa_optax._stages.plumbing import require_made_with
 from dosa_optax._stages.select import lcb_select
 from dosa_optax._stages.sketch import sketch_moments
+from dosa_optax._storage.blueprint import Blueprint
 from dosa_optax._storage.budget import Budget
 from dosa_optax._storage.layout import Hints
 
@@ -19,6 +23,7 @@ from dosa_optax._storage.layout import Hints
 def scale_by_dosa(
     budget: str | float = "10%",
     *,
+    momentum: str | None = "auto",
     b1: ArrayLike = 0.9,
     b2: ArrayLike = 0.999,
     eps: ArrayLike = 1e-8,
@@ -38,22 +43,25 @@ def scale_by_dosa(
 ) -> optax.GradientTransformationExtraArgs:
     """Rescales gradients as Adam would, keeping only the state that fits in `budget`.
 
-    Every large tensor starts on a cheap anchor `v0`, with update `g / (sqrt(v0) + eps)`. The rest
-    of the budget is a pool, from which blocks are given an exact `v` or momentum as their lower
-    confidence bounds earn it. This is the chain of `factored_anchor`, `sketch_moments`,
-    `lcb_select` and `anchored_blend`.
+    Every large tensor has a cheap anchor `v0`. Its direction `g / (sqrt(v0) + eps)` is clipped by
+    its RMS, then averaged in a few bits of momentum. The rest of the budget is a pool, from which
+    tiles are given an exact `v` or wider momentum as their lower confidence bounds earn it. This
+    is the chain of `factored_anchor`, `sketch_moments`, `lcb_select` and `anchored_blend`.
 
     Args:
       budget: all the state, as a share of float32 AdamW's 8 bytes a parameter (`"10%"`, `0.1`)
         or as a size (`"512MiB"`). A share below the floor runs at the floor; a size below it is
         an error. At 100% this is `optax.scale_by_adam`.
-      b1: the decay of momentum.
+      momentum: how every large tensor's momentum is stored (our extension): `"int2"`, `"int4"`,
+        `"int8"`, `"bfloat16"` or `"float32"`. None leaves all momentum to the pool. `"auto"` is
+        the widest that leaves a pool, and None if you choose a score, tiers or a blend.
+      b1: the decay of momentum. At 0, none is bought.
       b2: the decay of the second moment.
       eps: added outside the square root, as in AdamW.
       eps_root: added inside the square root; the paper's epsilon.
       mu_dtype: the dtype of exact tensors' momentum. None is float32.
       nesterov: use Nesterov's form of momentum.
-      clipping_threshold: the largest RMS of a tensor's update. `"auto"` is 1 for compressed
+      clipping_threshold: the largest RMS of a tensor's direction. `"auto"` is 1 for compressed
         tensors and none for exact ones; a number applies to both; None turns it off.
       anchor: `"factored"`, `"8bit"`, or a low rank such as `"rank4"` (section 3.3).
       alpha: Eq. 8's coefficient: a number, a schedule, `"per_tensor"` (Proposition 4),
@@ -77,29 +85,52 @@ def scale_by_dosa(
       >>> float(dosa.metrics(state)["share_of_adamw"]) <= 0.1
       True
     """
-    hints = Hints(stacked, pins, sharding)
+    require_options("promotion", promotion, Promotion)
+    if isinstance(b1, int | float) and b1 == 0 and momentum in ("auto", None):
+        promotion = _without_momentum(promotion or Promotion())
+    hints, allowance = Hints(stacked, pins, sharding), Budget.parse(budget)
     request = Request(
-        Budget.parse(budget), hints, anchor, mu_dtype, alpha, widths, radius, sketch, promotion
+        allowance, hints, momentum, anchor, mu_dtype, alpha, widths, radius, sketch, promotion
     )
 
     def stages(division: Division) -> optax.GradientTransformationExtraArgs:
         shared: dict[str, Any] = {"stacked": stacked, "pins": division.pins, "sharding": sharding}
-        sketch_options: dict[str, Any] = {}
-        if division.sketch_bytes:
-            sketch_options = {"widths": widths, "sketch": request.sketch_options}
+        first = shared | {"momentum": division.momentum, "nesterov": nesterov}
+        late = shared | {"momentum": division.momentum, "clipping_threshold": clipping_threshold}
+        sketches = (
+            {"widths": widths, "sketch": request.sketch_options} if division.sketch_bytes else {}
+        )
         return optax.chain(
-            factored_anchor(
-                b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov, anchor=anchor, **shared
-            ),
-            sketch_moments(f"{division.sketch_bytes}B", **sketch_options, **shared),
-            lcb_select(f"{division.pool_bytes}B", radius=radius, promotion=promotion, **shared),
-            anchored_blend(alpha, clipping_threshold=clipping_threshold, **shared),
+            factored_anchor(b1, b2, eps, eps_root, mu_dtype, anchor=anchor, **first),
+            sketch_moments(f"{division.sketch_bytes}B", **sketches, **shared),
+            lcb_select(f"{division.pool_bytes}B", radius=radius, promotion=promotion, **late),
+            anchored_blend(alpha, mu_dtype=mu_dtype, **late),
         )
 
-    # Only `init` needs the sizes: after it, each stage reads its layout from its own state.
-    return optax.GradientTransformationExtraArgs(
-        lambda params: stages(request.divide(params)).init(params), stages(Division(pins)).update
-    )
+    def init(params: Any) -> optax.OptState:
+        first, *rest = stages(request.divide(params)).init(params)
+        if jax.tree.leaves(params):
+            signed = dataclasses.replace(first.blueprint, request=request.summary())
+            first = first._replace(blueprint=signed)
+        return first, *rest
+
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        # Only `init` sees the parameters. After it, the division is read from the state.
+        division = Division(pins)
+        if isinstance(state[0].blueprint, Blueprint):
+            first, sketches, pool, last = (stage.blueprint for stage in state)
+            made_with = dict(first.request)
+            require_made_with(**{k: (made_with.get(k, v), v) for k, v in request.summary()})
+            division = Division(pins, last.momentum, sketches.allowance, pool.allowance)
+        return stages(division).update(updates, state, params, **extra)
+
+    # The stages check their own arguments.
+    stages(Division(pins))
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _without_momentum(promotion: Promotion) -> Promotion:
+    return dataclasses.replace(promotion, tiers=promotion.tiers or ("v",))
 
 
 def dosa(
@@ -114,6 +145,7 @@ def dosa(
     *,
     nesterov: bool = False,
     budget: str | float = "10%",
+    momentum: str | None = "auto",
     clipping_threshold: ArrayLike | str | None = "auto",
     anchor: str = "factored",
     alpha: Alpha = None,
@@ -147,6 +179,7 @@ def dosa(
     return optax.chain(
         scale_by_dosa(
             budget,
+            momentum=momentum,
             b1=b1,
             b2=b2,
             eps=eps,

@@ -56,3 +56,24 @@ def require_decay(name: str, value: Any) -> None:
 def require_options(name: str, value: Any, kind: type) -> None:
     if value is not None and not isinstance(value, kind):
         raise TypeError(f"`{name}` must be a dosa.{kind.__name__}(...) or None; got {value!r}.")
+
+
+def float_dtype_name(name: str, dtype: Any) -> str:
+    """The name of a dtype for state. None is float32, and so is float64."""
+    try:
+        found = jnp.dtype(jnp.float32 if dtype is None else dtype).name
+    except TypeError:
+        found = ""
+    if found not in ("float16", "bfloat16", "float32", "float64"):
+        raise ValueError(f"`{name}` must be a floating-point dtype or None; got {dtype!r}.")
+    return "float32" if found == "float64" else found
+
+
+def clipping_thresholds(value: Any) -> tuple[Any, Any]:
+    """From `clipping_threshold`, the limits for compressed tensors and for exact ones."""
+    if isinstance(value, str):
+        require_choice("clipping_threshold", value, ("auto", None))
+        return 1.0, None
+    if value is not None:
+        require_number("clipping_threshold", value, "(0, inf]")
+    return value, value

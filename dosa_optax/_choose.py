@@ -10,9 +10,9 @@ import optax
 
 from dosa_optax._checks import require_integer, require_number, require_static
 from dosa_optax._maths import lcb, scores
-from dosa_optax._maths.blend import clipping_factor
 from dosa_optax._maths.evidence import Series
 from dosa_optax._maths.numerics import saturate
+from dosa_optax._maths.rule import clipping_factor
 
 _PROBES = 1024
 _DECAY = 0.98

@@ -1,40 +1,25 @@
 """Moving a run from AdamW to DOSA, or to another budget (our extension)."""
 
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
+from dosa_optax import _transfer
 from dosa_optax._checks import require_decay
-from dosa_optax._maths import hashing, words
-from dosa_optax._maths.numerics import Hyperparameters, newest_weight
-from dosa_optax._maths.sketch import pad_last
+from dosa_optax._maths.numerics import Hyperparameters
+from dosa_optax._promotion import identify
 from dosa_optax._promotion.design import SelectState
-from dosa_optax._promotion.sampling import Sampler
-from dosa_optax._stages import select as selecting
-from dosa_optax._stages.anchor import AnchorState, hyperparameters, prepare_factors
-from dosa_optax._stages.carrier import Handoff, keep_sharded, rebox
+from dosa_optax._promotion.rules import Rules
+from dosa_optax._promotion.sampling import sample_all
+from dosa_optax._stages.anchor import AnchorState, hyperparameters
 from dosa_optax._states import Stages, check_state, is_stage
-from dosa_optax._storage import paging, placement, pool
+from dosa_optax._storage import mirror, placement
 from dosa_optax._storage.layout import Tensor
-
-_LOW_RANK_ITERATIONS = 4
-
-
-class _Known(NamedTuple):
-    """The best that the old state knows of a tensor, bias-corrected and in its shape.
-
-    `momentum` is in units of `sqrt(v)`, and 0 where `has_momentum` is false. `oscillating` is the
-    share that the old optimizer had measured.
-    """
-
-    v: jax.Array
-    momentum: jax.Array
-    has_v: jax.Array
-    has_momentum: jax.Array
-    oscillating: jax.Array
+from dosa_optax._transfer import Known
 
 
 def convert(
@@ -48,7 +33,7 @@ def convert(
 ) -> Any:
     """Turns the state of `optax.adamw`, or of DOSA at any budget, into a state for `optimizer`.
 
-    Anchors and sketches are fitted to the old second moment. The pool goes to the moments with
+    Anchors, sketches and dense momentum are fitted to the old moments. The pool goes to those with
     the best long-horizon bounds, and starts from their old values. Schedules keep their counts.
 
     Both states exist while this runs. To keep that off a full accelerator, restore the old
@@ -92,10 +77,15 @@ def convert(
     converted: list[Any] = []
     for source, target in zip(sources, targets, strict=True):
         _check_match(source, target)
-        stages = placement.call_on_any_mesh(_transfer, source, target, hyper, like=target)
-        converted += [keep_sharded(stage, params) for stage in stages if stage is not None]
+        stages = placement.call_on_any_mesh(_moved, source, target, hyper, like=target)
+        converted += [
+            placement.keep_sharded(stage, params) for stage in stages if stage is not None
+        ]
     stages_left, kept_left = iter(converted), iter(kept)
-    new = [rebox(next(stages_left), n) if is_stage(n) else jnp.copy(next(kept_left)) for n in nodes]
+    new = [
+        mirror.shaped_like(next(stages_left), n) if is_stage(n) else jnp.copy(next(kept_left))
+        for n in nodes
+    ]
     return jax.tree.unflatten(treedef, new)
 
 
@@ -132,118 +122,76 @@ def _check_match(source: Any, target: Stages) -> None:
 
 
 @jax.jit
-def _transfer(source: Any, target: Stages, hyper: Hyperparameters) -> Stages:
+def _moved(source: Any, target: Stages, hyper: Hyperparameters) -> Stages:
     count = source.count if _is_adam(source) else source.anchor.count
-    corrections = [(1 - b) / newest_weight(b, count) for b in (hyper.b1, hyper.b2)]
-    layout = target.anchor.blueprint.layout
-    known = {
-        t.index: _recall(source, t.index, corrections, hyper) for t in layout.tensors if t.size
-    }
-
-    def mean_gradient(tensor: Tensor) -> jax.Array:
-        return known[tensor.index].momentum * hyper.denominator(jnp.sqrt(known[tensor.index].v))
-
-    def fitted(tensor: Tensor, arrays: Any) -> Any:
-        root, kind = jnp.sqrt(known[tensor.index].v), target.anchor.blueprint.anchor
-        for iteration in range(_LOW_RANK_ITERATIONS if kind.name.startswith("rank") else 1):
-            seed = hashing.derive_seed(tensor.index, iteration)
-            arrays, _ = kind.update(tensor.matrix, arrays, root, jnp.float32(1), seed)
-        return arrays
-
-    mu_dtype = target.anchor.blueprint.mu_dtype
-    anchor = target.anchor._replace(
-        count=count,
-        mu=tuple((mean_gradient(t) * corrections[0]).astype(mu_dtype) for t in layout.exact)
-        or None,
-        nu=tuple(known[t.index].v * corrections[1] for t in layout.exact) or None,
-        anchors=tuple(map(fitted, layout.compressed, target.anchor.anchors or ())) or None,
-    )
-    sketch, select, last = target.sketch, target.select, target.blend
-    if sketch is not None and sketch.v is not None:
-        encode, tensors = sketch.blueprint.encode, sketch.blueprint.tensors
-        sketch = sketch._replace(
-            m=sketch.m and tuple(encode(t, mean_gradient(t), square=False) for t in tensors),
-            v=tuple(encode(t, jnp.sqrt(known[t.index].v), square=True) for t in tensors),
-        )
+    known = _recall(source, hyper)
+    anchor, sketch, select, last = target
+    anchor = _transfer.fit_anchors(anchor, known, count, hyper)
     if select is not None and select.pool is not None:
-        handoff = Handoff([], hyper, anchor, factors=prepare_factors(anchor))
-        select = _fill_pool(_allocate(select, known, handoff), known, count)
-    return Stages(anchor, sketch, select, last)
+        select = _transfer.fill_pool(_allocate(select, anchor, known, hyper), known)
+    return Stages(
+        anchor,
+        sketch and _transfer.fit_sketches(sketch, known, hyper),
+        select,
+        last and _transfer.fit_momentum(last, known, count, hyper),
+    )
 
 
-def _recall(
-    source: Any, index: int, corrections: list[jax.Array], hyper: Hyperparameters
-) -> _Known:
-    def from_adam(mu: jax.Array, nu: jax.Array) -> _Known:
-        v = nu.astype(jnp.float32) / corrections[1]
-        momentum = mu.astype(jnp.float32) / corrections[0] / hyper.denominator(jnp.sqrt(v))
-        everywhere = jnp.ones(v.shape, bool)
-        return _Known(v, momentum, everywhere, everywhere, jnp.zeros_like(v))
-
+def _recall(source: Any, hyper: Hyperparameters) -> dict[int, Known]:
     if _is_adam(source):
-        return from_adam(source.mu[index], source.nu[index])
-    anchor, select = source.anchor, source.select
-    layout = anchor.blueprint.layout
-    tensor = layout.tensors[index]
-    if tensor.why_exact:
-        position = layout.exact.index(tensor)
-        return from_adam(anchor.mu[position], anchor.nu[position])
+        pairs = enumerate(zip(source.mu, source.nu, strict=True))
+        return {k: Known.from_adam(mu, nu, source.count, hyper) for k, (mu, nu) in pairs}
+    anchor, _, select, last = source
+    layout, count = anchor.blueprint.layout, anchor.count
 
-    v = Handoff([], hyper, anchor, factors=prepare_factors(anchor)).root(tensor) ** 2
-    nothing, nowhere = jnp.zeros_like(v), jnp.zeros(v.shape, bool)
-    moments = None if select is None else select.moments(tensor)
-    if moments is None:
-        return _Known(v, nothing, nowhere, nowhere, nothing)
-    has_v, has_momentum = moments.v_age > 0, moments.momentum_age > 0
-    momentum = jnp.where(has_momentum, moments.momentum, 0.0)
-    oscillating = _remembered(select, tensor)
-    return _Known(jnp.where(has_v, moments.v, v), momentum, has_v, has_momentum, oscillating)
+    def dense(tensor: Tensor) -> Known:
+        if tensor.why_exact:
+            return Known.from_adam(last.mu[tensor.index], anchor.nu[tensor.index], count, hyper)
+        v = jnp.broadcast_to(_root(anchor, tensor) ** 2, tensor.shape)
+        kept, age = last.blueprint.dense.get(tensor.index), jnp.full(v.shape, count)
+        momentum = kept.read(last.stored(tensor)) if kept else jnp.zeros_like(v)
+        ages = age * ("v" in tensor.pins), age * (kept is not None)
+        return Known(v, momentum, *ages, jnp.zeros_like(v))
+
+    known = {tensor.index: dense(tensor) for tensor in layout.tensors if tensor.size}
+    if select is None or select.pool is None:
+        return known
+    if select.blueprint.scoring.score == "horizon":
+        candidates = select.blueprint.candidates
+        shares = select.probes.remembered[candidates.group_of_layer]
+        per_tile, edges = jnp.repeat(shares, candidates.layer_tiles), candidates.first_tiles
+        for (tensor, _, tiling), start, end in zip(
+            candidates.members, edges, edges[1:], strict=False
+        ):
+            known[tensor.index] = known[tensor.index]._replace(
+                oscillating=tiling.spread(per_tile[start:end])
+            )
+    return _transfer.read_pool(select, known)
 
 
-def _remembered(select: SelectState, tensor: Tensor) -> jax.Array:
-    candidates, tiling = select.blueprint.candidates, tensor.tiling
-    if select.blueprint.rules.score != "horizon" or tensor not in candidates.free:
-        return jnp.zeros(tensor.shape, jnp.float32)
-    start = candidates.starts[tensor.index]
-    shares = select.probes.remembered[candidates.group_of_block[start : start + tiling.blocks]]
-    shape = (*tiling.stripes, tiling.blocks, words.QUARTERS, tiling.span)
-    return tiling.from_blocks(pool.spread(shares, shape))
+def _root(anchor: AnchorState, tensor: Tensor) -> jax.Array:
+    kind = anchor.blueprint.kind(tensor)
+    return kind.root(kind.prepare(tensor.matrix, anchor.arrays(tensor)))
 
 
-def _allocate(select: SelectState, known: dict[int, _Known], handoff: Handoff) -> SelectState:
+def _allocate(
+    select: SelectState, anchor: AnchorState, known: dict[int, Known], hyper: Hyperparameters
+) -> SelectState:
     """Seeds the probes from the old moments, and holds a round of promotion on them."""
-    candidates, rules = select.blueprint.candidates, select.blueprint.rules
-    if not candidates.free:
-        return select
+    candidates = select.blueprint.candidates
+    rules = dataclasses.replace(
+        Rules.resolve(None, "empirical"), **select.blueprint.scoring._asdict()
+    )
     if rules.score == "fixed":
-        return selecting.fixed_round(select)
-    sampler = Sampler.of(select)
-    v = sampler(lambda tensor, view: view(known[tensor.index].v))
-    if rules.score == "one_step":
-        # Eq. 1 needs fresh gradients, so its first round comes after the switch.
-        return select._replace(probes=select.probes._replace(v=v))
-    oscillation = v * sampler(lambda tensor, view: view(known[tensor.index].oscillating))
-    probes = select.probes._replace(v=v, recent_square=v, oscillation=oscillation)
-    return selecting.horizon_round(select._replace(probes=probes), sampler, handoff)
-
-
-def _fill_pool(select: SelectState, known: dict[int, _Known], count: jax.Array) -> SelectState:
-    blueprint, pages = select.blueprint, select.pool
-    page_words, ages, peaks = blueprint.layout.page_words, [], []
-    for tensor, _ in blueprint.candidates.members:
-        window, old, tiling = select.window(tensor), known[tensor.index], tensor.tiling
-        assert window is not None
-        v, momentum = (pad_last(tiling.to_blocks(x), page_words) for x in (old.v, old.momentum))
-        peak = jnp.max(jnp.abs(momentum), axis=(-2, -1))
-        pages = pool.write(pages, window.pages[:, 0], words.as_words(v))
-        if blueprint.momentum_sizes:
-            dither = hashing.hash_grid((tiling.blocks, page_words), tensor.index)
-            sizes = blueprint.momentum_sizes
-            pages = paging.write_momentum(pages, window, momentum, peak, dither, sizes)
-        # A block that lacked a moment starts it young, as after an ordinary promotion.
-        others = (*range(len(tiling.stripes)), -2, -1)
-        lacked = [tiling.to_blocks(~has).any(axis=others) for has in (old.has_v, old.has_momentum)]
-        ages.append(jnp.where(jnp.stack(lacked, axis=1) | (window.held == 0), 0, count))
-        peaks.append(peak)
-    ledger = select.ledger._replace(age=jnp.concatenate(ages), peak=jnp.concatenate(peaks, -1))
-    return select._replace(pool=pages, ledger=ledger)
+        return identify.fixed_round(select, rules)
+    arrays = {t.index: (known[t.index], _root(anchor, t)) for t, _, _ in candidates.members}
+    old, root = sample_all(candidates, rules.seed, arrays)
+    probes = select.probes._replace(v=old.v)
+    # Eq. 1 needs fresh gradients, so its first round comes after the switch.
+    if rules.score == "horizon":
+        probes = probes._replace(recent_square=old.v, oscillation=old.v * old.oscillating)
+        select = select._replace(probes=probes, observed=anchor.count)
+        select = identify.horizon_round(select, rules, root, hyper)
+        probes = select.probes
+    # Where the old state had only an anchor, the probes must learn `v` afresh.
+    return select._replace(probes=probes, observed=jnp.min(old.v_age))

@@ -6,33 +6,29 @@ from typing import Any, NamedTuple
 import jax
 from jax.typing import DTypeLike
 
-from dosa_optax._checks import require_options
+from dosa_optax._checks import require_choice, require_options
+from dosa_optax._maths.momentum import FORMATS
 from dosa_optax._options import Pins, Promotion, Sketch
-from dosa_optax._promotion.design import SelectBlueprint, design_pool
 from dosa_optax._promotion.rules import Rules
-from dosa_optax._stages.anchor import AnchorBlueprint, design_anchor
-from dosa_optax._stages.blend import Alpha, BlendBlueprint, design_blend
-from dosa_optax._stages.sketch import SketchBlueprint, check_sketch_options, design_sketches
+from dosa_optax._stages.anchor import design_anchor
+from dosa_optax._stages.blend import Alpha, design_blend
+from dosa_optax._stages.sketch import check_sketch_options, design_sketches
+from dosa_optax._storage.blueprint import HEADER_BYTES
 from dosa_optax._storage.budget import ADAMW_BYTES, Budget, spell_bytes
 from dosa_optax._storage.layout import Hints, Layout
 from dosa_optax._storage.trees import resolve_mask
 
-
-class Blueprints(NamedTuple):
-    anchor: AnchorBlueprint
-    sketch: SketchBlueprint
-    select: SelectBlueprint
-    blend: BlendBlueprint
-
-    @property
-    def nbytes(self) -> int:
-        return sum(blueprint.nbytes for blueprint in self)
+# Of what the floor leaves, dense momentum's values may take this much, so that a pool remains.
+_DENSE_SHARE = 0.8
+# Format 1's headers were longer by this. A budget must give the sketch widths that it gave then.
+_FORMAT_1_HEADERS = 13
 
 
 class Division(NamedTuple):
-    """What to give each stage. The defaults give nothing, and serve where no size is needed."""
+    """What to give each stage. The defaults give nothing."""
 
     pins: Pins | None
+    momentum: str | None = None
     sketch_bytes: int = 0
     pool_bytes: int = 0
 
@@ -43,6 +39,7 @@ class Request:
 
     budget: Budget
     hints: Hints
+    momentum: str | None
     anchor: str
     mu_dtype: DTypeLike | None
     alpha: Alpha
@@ -52,6 +49,7 @@ class Request:
     promotion: Promotion | None
 
     def __post_init__(self) -> None:
+        require_choice("momentum", self.momentum, ("auto", None, *FORMATS))
         require_options("sketch", self.sketch, Sketch)
         check_sketch_options(self.widths, self.sketch_options)
         if not self.reads_sketches and (self.widths is not None or self.sketch is not None):
@@ -80,57 +78,82 @@ class Request:
         needed: Any = "mv" if self.rules.directions == "sketch" else "v"
         return dataclasses.replace(options, moments=options.moments or needed)
 
+    @property
+    def named_momentum(self) -> str | None:
+        return None if self.momentum == "auto" else self.momentum
+
+    def summary(self) -> tuple[tuple[str, str], ...]:
+        """The options that shape the state and that no stage checks for itself.
+
+        A mask is known only by its presence: it may be a function that needs the parameters.
+        """
+        promotion, options = self.promotion or Promotion(), self.sketch_options
+
+        def plain(value: Any) -> str:
+            return repr(value) if isinstance(value, str | int | None) else "a tree"
+
+        return (
+            ("budget", str(self.budget)),
+            ("momentum", plain(self.momentum)),
+            ("widths", plain(self.widths)),
+            ("sketch", f"{options.moments} in {options.share}" if self.reads_sketches else "none"),
+            ("Promotion.tiers", str(self.rules.tiers)),
+            ("Promotion.candidates", plain(promotion.candidates)),
+            ("Promotion.probes", str(promotion.probes)),
+            *((name, "none" if x is None else "given") for name, x in vars(self.hints).items()),
+        )
+
     def divide(self, params: Any) -> Division:
         pins = self.hints.pins
         if not jax.tree.leaves(params):
-            everything = self.budget.is_share and self.budget.amount == 1 and pins is None
-            return Division(Pins(exact=True) if everything else pins)
+            return Division(pins, self.named_momentum)
         layout = self.hints.layout(params)
         limit = self.budget.bytes_for(layout.parameters)
         if limit >= ADAMW_BYTES * layout.parameters:
             pins = self._rest_exact(params)
             layout = dataclasses.replace(self.hints, pins=pins).layout(params)
-            least = self.least(layout, params)
-            if not least.select.pages:
-                return Division(pins)
-        else:
-            least = self.least(layout, params)
-        if least.nbytes > limit:
-            self._refuse_unless_floor(params, least, limit)
-            return Division(pins)
+            if not layout.pinned_bytes:
+                return Division(pins, self.named_momentum)
 
-        spare, sketches = limit - least.nbytes, least.sketch
-        if self.reads_sketches and layout.upgradable:
+        floor = self._least_bytes(layout, None)
+        if floor > limit:
+            self._refuse_unless_floor(params, floor, limit)
+        momentum = self._choose_momentum(layout, floor, limit)
+        spare = max(limit - self._least_bytes(layout, momentum), 0)
+        sketch_bytes = 0
+        if self.reads_sketches and layout.sketchable and spare:
+            options = self.sketch_options
             by_policy = self.widths is None or isinstance(self.widths, str)
-            allowance = sketches.nbytes + int(spare * self.sketch_options.share**by_policy)
-            sketches = design_sketches(layout, params, allowance, self.widths, self.sketch_options)
-            spare -= sketches.nbytes - least.sketch.nbytes
-            if self.sketch_options.share == 1 or not sketches.in_use:
-                spare = 0
-            return Division(pins, allowance * sketches.in_use, least.select.nbytes + spare)
-        return Division(pins, 0, least.select.nbytes + spare)
+            share = int(max(spare - _FORMAT_1_HEADERS, 0) * options.share**by_policy)
+            sketches = design_sketches(layout, params, HEADER_BYTES + share, self.widths, options)
+            sketch_bytes = sketches.allowance * sketches.in_use
+            has_pool = sketches.in_use and options.share < 1
+            spare = (spare - sketches.nbytes + HEADER_BYTES) * has_pool
+        return Division(pins, momentum, sketch_bytes, HEADER_BYTES + layout.pinned_bytes + spare)
 
-    def least(self, layout: Layout, params: Any) -> Blueprints:
-        """The floor, plus whatever the layout's pins hold."""
-        return self._design(layout, params, 0, 0)
+    def _least_bytes(self, layout: Layout, momentum: str | None) -> int:
+        """The state with no sketches and no pool."""
+        last = design_blend(layout, self.alpha, momentum, self.mu_dtype)
+        return design_anchor(layout, self.anchor).nbytes + 2 * HEADER_BYTES + last.nbytes
 
-    def floor_bytes(self, params: Any) -> int:
-        """The least state without the pins that cost bytes."""
-        floor_pins = self.hints.pins and Pins(floor=self.hints.pins.floor)
-        layout = dataclasses.replace(self.hints, pins=floor_pins).layout(params)
-        return self.least(layout, params).nbytes
-
-    def _design(
-        self, layout: Layout, params: Any, sketch_bytes: int, pool_bytes: int
-    ) -> Blueprints:
-        widths = self.widths if sketch_bytes else None
-        options = self.sketch_options
-        return Blueprints(
-            design_anchor(layout, self.anchor, self.mu_dtype, nesterov=False),
-            design_sketches(layout, params, sketch_bytes, widths, options),
-            design_pool(layout, params, pool_bytes, self.rules, self.promotion or Promotion()),
-            design_blend(layout, self.alpha),
-        )
+    def _choose_momentum(self, layout: Layout, floor: int, limit: int) -> str | None:
+        if self.momentum != "auto":
+            needed = self._least_bytes(layout, self.momentum)
+            if self.momentum and needed > max(limit, floor):
+                raise ValueError(
+                    f"With `momentum={self.momentum!r}` the state needs {spell_bytes(needed)}, but "
+                    f"`budget` is {spell_bytes(limit)}. Choose a narrower format or raise it."
+                )
+            return self.momentum
+        # Whoever chose a score, tiers or a blend wants the budget spent that way.
+        if self.rules.score != "horizon" or self.rules.tiers or self.reads_sketches:
+            return None
+        elements = sum(tensor.size for tensor in layout.unpinned)
+        for name, each in reversed(FORMATS.items()):
+            leaves_pool = 0 < elements * each.bits / 8 <= _DENSE_SHARE * (limit - floor)
+            if leaves_pool and self._least_bytes(layout, name) <= limit:
+                return name
+        return None
 
     def _rest_exact(self, params: Any) -> Pins:
         pins = self.hints.pins
@@ -142,11 +165,14 @@ class Request:
         exact = jax.tree.unflatten(jax.tree.structure(params), rest) if any(rest) else None
         return dataclasses.replace(pins, exact=exact)
 
-    def _refuse_unless_floor(self, params: Any, least: Blueprints, limit: int) -> None:
-        floor = self.floor_bytes(params)
-        if least.nbytes > floor:
+    def _refuse_unless_floor(self, params: Any, least: int, limit: int) -> None:
+        free_pins = self.hints.pins and Pins(floor=self.hints.pins.floor)
+        floor = self._least_bytes(
+            dataclasses.replace(self.hints, pins=free_pins).layout(params), None
+        )
+        if least > floor:
             raise ValueError(
-                f"With these `pins` the state needs {spell_bytes(least.nbytes)}, but `budget` is "
+                f"With these `pins` the state needs {spell_bytes(least)}, but `budget` is "
                 f"{spell_bytes(limit)}. Pin fewer tensors or raise the budget."
             )
         if not self.budget.is_share:

@@ -6,12 +6,10 @@ from typing import Any, Literal
 
 from dosa_optax._checks import require_choice, require_integer, require_number
 from dosa_optax._maths.sketch import Backend
+from dosa_optax._maths.tiers import TIERS
 
 # A tree with the parameters' structure, a prefix of one, or a function from parameters to one.
 Mask = Any
-
-MOMENTUM_SIZES = {"int8": 1, "bfloat16": 2, "float32": 4}
-TIERS = ("v", *MOMENTUM_SIZES)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,10 +23,10 @@ class Pins:
     Attributes:
       exact: dense AdamW, 8 bytes a parameter.
       floor: the anchor alone.
-      v: an exact second moment from the pool, 4 bytes a parameter.
-      int8: block-scaled int8 momentum from the pool.
-      bfloat16: bfloat16 momentum from the pool.
-      float32: float32 momentum from the pool.
+      v: an exact second moment, 4 bytes a parameter.
+      int8: momentum in int8, with a scale for each row or column.
+      bfloat16: momentum in bfloat16.
+      float32: momentum in float32.
     """
 
     exact: Mask = None
@@ -94,11 +92,12 @@ class Promotion:
       score: `"horizon"` (our extension) or `"one_step"` (Eq. 1). The default is `"horizon"`
         unless another option needs Eq. 1. A function `(tensor name, tier) -> gain per parameter`
         gives a fixed allocation instead, made at the first step.
-      tiers: what may be promoted, from `"v"`, `"int8"`, `"bfloat16"` and `"float32"` (momentum).
-        The default is all of them; Eq. 1 ranks only `"v"`.
-      candidates: `"blocks"`, `"tensors"` (each whole or not at all, as in the paper), or a tree
-        like a mask: False leaves a tensor out, True offers its blocks, and tensors with the same
-        string form one candidate.
+      tiers: what may be promoted: exact `v` as `"v16"` (bfloat16) or `"v"` (float32), and
+        momentum as `"int8"`, `"bfloat16"` or `"float32"`. Beside dense momentum the default is
+        `"v16"` and wider momentum; without it, all but `"v16"`. Eq. 1 ranks only `v`.
+      candidates: `"blocks"` (a tensor or layer may be promoted in part), `"tensors"` (each whole
+        or not at all, as in the paper), or a tree like a mask: False leaves a tensor out, True
+        is as `"blocks"`, and tensors with the same string form one candidate.
       interval: updates between decisions, the paper's `K_id`.
       max_per_round: a cap on the promotions in one decision.
       max_total: a cap on the promotions in the whole run.
@@ -107,7 +106,8 @@ class Promotion:
       hysteresis: a challenger's lower bound must beat a holder's upper bound by this share.
         None turns eviction off. Eq. 1 never evicts.
       confidence: the level of each interval, the paper's `1 - delta`.
-      probes: sampled coordinates per block. The default spends up to 1/16 of the allowance.
+      probes: sampled coordinates per tile, on average. The default spends up to 1/20 of the
+        allowance.
       directions: where Eq. 1's candidates come from: `"probe"`, or `"sketch"` as in Algorithm 1.
       gradients: what Eq. 1 scores them on: the `"next"` training gradient, or fresh `"batches"`
         that you pass to `observe`. With batches, each update that follows some makes a decision.
@@ -136,7 +136,9 @@ class Promotion:
             require_choice("Promotion.score", self.score, ("horizon", "one_step", None))
         if self.tiers is not None:
             if isinstance(self.tiers, str) or not self.tiers:
-                raise ValueError(f"`Promotion.tiers` must list some of {TIERS}, like ('v',).")
+                raise ValueError(
+                    f"`Promotion.tiers` must list some of {tuple(TIERS)}, like ('v',)."
+                )
             for tier in self.tiers:
                 require_choice("Promotion.tiers", tier, TIERS)
         if isinstance(self.candidates, str):

@@ -15,7 +15,7 @@ from dosa_optax._tables import format_table
 
 
 class PlanRow(NamedTuple):
-    """One tensor: how it is stored, and the bytes of that and of its sketches."""
+    """One tensor: how it is stored, the bytes of that and of its sketches, and its tiles."""
 
     name: str
     shape: tuple[int, ...]
@@ -36,6 +36,8 @@ class Plan:
       floor_bytes: the state at `budget=0.0`, without pins.
       pool_bytes: the pages that promotion hands out.
       adamw_bytes: float32 AdamW's state.
+      momentum: the format of dense momentum, or None.
+      momentum_bytes: the compressed tensors' dense momentum, pinned or not.
     """
 
     rows: tuple[PlanRow, ...]
@@ -44,6 +46,8 @@ class Plan:
     floor_bytes: int
     pool_bytes: int
     adamw_bytes: int
+    momentum: str | None
+    momentum_bytes: int
 
     def __repr__(self) -> str:
         cells = [
@@ -55,15 +59,16 @@ class Plan:
         tensors = sum(row.anchor_bytes + row.sketch_bytes for row in self.rows)
         totals = {
             "tensors": tensors,
+            f"{self.momentum or 'dense'} momentum": self.momentum_bytes,
             "pool": self.pool_bytes,
-            "probes and tables": self.total_bytes - tensors - self.pool_bytes,
+            "probes and tables": self.total_bytes - tensors - self.momentum_bytes - self.pool_bytes,
             "total": self.total_bytes,
             "budget": self.budget_bytes,
             "floor": self.floor_bytes,
             "AdamW": self.adamw_bytes,
         }
         lines = [
-            format_table(["tensor", "shape", "storage", "bytes", "sketches", "blocks"], cells),
+            format_table(["tensor", "shape", "storage", "bytes", "sketches", "tiles"], cells),
             "",
             *(
                 f"{name:<18}{format_bytes(size):>12}{size / max(self.adamw_bytes, 1):>9.2%}"
@@ -100,13 +105,16 @@ def plan(params: Any, budget: str | float = "10%", **options: Any) -> Plan:
 
     stages = design(budget)
     layout = stages.anchor.blueprint.layout
+    tiles = {m.tensor.index: m.tiling.tiles for m in stages.select.blueprint.candidates.members}
     return Plan(
-        tuple(_plan_row(stages, tensor) for tensor in layout.tensors),
+        tuple(_plan_row(stages, tensor, tiles.get(tensor.index, 0)) for tensor in layout.tensors),
         stages.nbytes,
         Budget.parse(budget).bytes_for(layout.parameters),
-        design(0.0, pins=None, **_without_explicit_widths(options)).nbytes,
-        stages.select.blueprint.pages * layout.page_bytes,
+        design(0.0, pins=None, momentum=None, **_without_explicit_widths(options)).nbytes,
+        stages.pool_bytes,
         ADAMW_BYTES * layout.parameters,
+        stages.blend.blueprint.momentum if layout.unpinned else None,
+        stages.momentum_bytes,
     )
 
 
@@ -114,19 +122,15 @@ def _without_explicit_widths(options: dict[str, Any]) -> dict[str, Any]:
     return {} if isinstance(options.get("widths"), str) else {"widths": None}
 
 
-def _plan_row(stages: Stages, tensor: Tensor) -> PlanRow:
+def _plan_row(stages: Stages, tensor: Tensor, tiles: int) -> PlanRow:
     anchor, sketch, matrix = stages.anchor.blueprint, stages.sketch.blueprint, tensor.matrix
-    storage = f"exact ({tensor.why_exact})"
-    if not tensor.why_exact:
-        layers = f"{matrix.slices} of " if matrix.stacked else ""
+    slots = [anchor.tensor_slots(tensor)]
+    if tensor.why_exact:
+        storage = f"exact ({tensor.why_exact})"
+        slots.append(stages.blend.blueprint.tensor_slots(tensor))
+    else:
+        layers = f"{matrix.layers} of " if matrix.stacked else ""
         pins = f" (pinned {', '.join(tensor.pins)})" if tensor.pins else ""
-        storage = f"{anchor.anchor.name} {layers}{matrix.rows}x{matrix.columns}{pins}"
-    sketched = any(other.index == tensor.index for other in sketch.tensors)
-    return PlanRow(
-        tensor.name,
-        tensor.shape,
-        storage,
-        total_bytes(anchor.tensor_slots(tensor)),
-        sketch.tensor_slot(tensor).nbytes * len(sketch.moments) if sketched else 0,
-        tensor.tiling.blocks if tensor.index in stages.select.blueprint.candidates.starts else 0,
-    )
+        storage = f"{anchor.kind(tensor).name} {layers}{matrix.rows}x{matrix.columns}{pins}"
+    sketches = total_bytes(sketch.tensor_slot(tensor)) * len(sketch.moments)
+    return PlanRow(tensor.name, tensor.shape, storage, total_bytes(slots), sketches, tiles)

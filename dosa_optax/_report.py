@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dosa_optax._promotion.decision import tier_ladder
+from dosa_optax._maths.tiers import MOMENTUM, TIERS, V
 from dosa_optax._states import Stages, find
 from dosa_optax._storage.budget import ADAMW_BYTES, format_bytes
 from dosa_optax._storage.trees import named_leaves
@@ -17,10 +17,12 @@ def metrics(state: Any) -> dict[str, jax.Array]:
     """Scalars for a logger. It works under `jit`, and sums over every DOSA state in `state`.
 
     Returns:
-      `step`; `state_bytes` and `share_of_adamw`; `pages` and `pages_used`; `promotions`,
-      `evictions` and `rounds` so far; `v_share` and `momentum_share`, the parts of the model that
-      have each moment exactly; `finite`, False once a gradient was not; and the mean `alpha` if a
-      rule chooses it.
+      `step`; `state_bytes` and `share_of_adamw`, of which `momentum_bytes` are dense momentum and
+      `pool_bytes` the pool; `pages` and `pages_used`; `promotions`, `evictions` and `rounds` so
+      far; `v_share` and `momentum_share`, the parts of the model that have an exact `v` and any
+      momentum, and `pooled_momentum_share`, the part that has it from the pool; `not_finite`,
+      the gradient elements that counted as zero, and `finite`, True while there were none; and
+      the mean `alpha` if a rule chooses it.
 
     Examples:
       >>> import dosa_optax as dosa, jax.numpy as jnp
@@ -32,29 +34,45 @@ def metrics(state: Any) -> dict[str, jax.Array]:
     layouts = [stages.anchor.blueprint.layout for stages in found]
     parameters = float(max(sum(layout.parameters for layout in layouts), 1))
     selects = [s.select for s in found if s.select is not None and s.select.pool is not None]
-    records = [select.record for select in selects if select.record is not None]
+    records = [select.record for select in selects]
+    not_finite = sum(stages.anchor.not_finite for stages in found)
 
     def count(parts: Any) -> jax.Array:
         return sum(parts, jnp.int32(0))
 
-    def share(moment: int) -> jax.Array:
-        exact = jnp.float32(sum(tensor.size for layout in layouts for tensor in layout.exact))
-        held = ((s.ledger.held[:, moment] > 0) * s.blueprint.candidates.sizes for s in selects)
-        return sum((sizes.sum() for sizes in held), exact) / parameters
+    def pooled(moment: int, among: list[Any]) -> jax.Array:
+        def elements(select: Any) -> jax.Array:
+            candidates = select.blueprint.candidates
+            shares = candidates.layer_shares(select.ledger.planes[:, moment] > 0)
+            return jnp.sum(shares * candidates.layer_sizes)
 
+        return sum(map(elements, among), jnp.float32(0))
+
+    tensors = [tensor for layout in layouts for tensor in layout.tensors]
+    dense_v = float(sum(t.size for t in tensors if t.why_exact or "v" in t.pins))
+    dense_momentum = float(sum(t.size for t in tensors if t.why_exact)) + sum(
+        float(np.prod(dense.matrix.shape, dtype=float))
+        for stages in found
+        for dense in (stages.blend.blueprint.dense.values() if stages.blend else ())
+    )
+    without_dense = [select for select in selects if not select.blueprint.momentum]
     size = sum(stages.nbytes for stages in found)
     values = {
         "step": found[0].anchor.count,
         "state_bytes": jnp.float32(size),
         "share_of_adamw": jnp.float32(size / (ADAMW_BYTES * parameters)),
+        "momentum_bytes": jnp.float32(sum(stages.momentum_bytes for stages in found)),
+        "pool_bytes": jnp.float32(sum(stages.pool_bytes for stages in found)),
         "pages": count(select.blueprint.pages for select in selects),
-        "pages_used": count(select.ledger.held.sum(dtype=jnp.int32) for select in selects),
+        "pages_used": count(select.ledger.planes.sum(dtype=jnp.int32) for select in selects),
         "promotions": count(record.promotions for record in records),
         "evictions": count(record.evictions for record in records),
         "rounds": count(record.rounds for record in records),
-        "v_share": share(0),
-        "momentum_share": share(1),
-        "finite": jnp.stack([stages.anchor.finite for stages in found]).all(),
+        "v_share": (dense_v + pooled(V, selects)) / parameters,
+        "momentum_share": (dense_momentum + pooled(MOMENTUM, without_dense)) / parameters,
+        "pooled_momentum_share": pooled(MOMENTUM, selects) / parameters,
+        "not_finite": not_finite,
+        "finite": not_finite == 0,
     }
     if alphas := [s.blend.alpha for s in found if s.blend and s.blend.alpha is not None]:
         values["alpha"] = jnp.concatenate(alphas).mean()
@@ -65,12 +83,12 @@ class Holding(NamedTuple):
     """One candidate at one tier.
 
     Attributes:
-      candidate: a tensor, a layer of a stack, a part of either, or your own label.
-      tier: `"v"`, or a momentum format.
+      candidate: a tensor, a layer of a stack, or your own label.
+      tier: `"v16"`, `"v"`, or a momentum format.
       held: the share of the candidate that has this tier; 0 if none does.
-      nbytes: the pages that this takes.
+      nbytes: the bytes that this takes.
       score: the gain of the whole candidate in the latest round, between `lower` and `upper`.
-        For a wider momentum format it is the gain over the narrower one. NaN if pinned.
+        For a wider format it is the gain over the narrower one. NaN if pinned.
       certified: whether Eq. 4 separated it from every rival when it was promoted. None unless
         `radius="paper"`.
     """
@@ -111,7 +129,7 @@ def report(state: Any, params: Any = None) -> Report:
     found = find(state)
     values = jax.device_get(metrics(state))
     layouts = [stages.anchor.blueprint.layout for stages in found]
-    rows = [row for stages in found for row in _holdings(stages)]
+    rows = [row for stages in found for row in _holdings(stages) + _pinned(stages)]
     adamw = ADAMW_BYTES * sum(layout.parameters for layout in layouts)
     exact = sum(len(layout.exact) for layout in layouts)
     compressed = sum(len(layout.compressed) for layout in layouts)
@@ -122,53 +140,76 @@ def report(state: Any, params: Any = None) -> Report:
     ]
     if (others := len(named_leaves(params)) - sum(len(x.tensors) for x in layouts)) > 0:
         lines[-1] += f" Not handled by DOSA: {others}."
+    formats = {s.blend.blueprint.momentum for s in found if s.momentum_bytes} - {None}
+    if formats:
+        size = format_bytes(sum(stages.momentum_bytes for stages in found))
+        lines.append(f"Dense momentum: {' and '.join(sorted(formats))}, {size}.")
     if values["pages"]:
         lines.append(
             f"Pool: {values['pages_used']} of {values['pages']} pages in use after "
             f"{values['rounds']} rounds, {values['promotions']} promotions and "
             f"{values['evictions']} evictions."
         )
-        lines.append(_promoted_table(rows))
     elif compressed:
         lines[-1] += " The budget leaves no pool."
+    if rows:
+        lines.append(_promoted_table(rows))
     if not values["finite"]:
-        lines.append("A gradient was not finite, so promotion has stopped.")
+        lines.append(
+            f"{values['not_finite']} gradient elements were not finite, and counted as zero."
+        )
     text = Report("\n".join(lines))
     text.rows = tuple(rows)
     return text
+
+
+def describe(tier: str) -> str:
+    return f"{tier} momentum" if TIERS[tier].moment == MOMENTUM else f"exact {tier}"
 
 
 def _holdings(stages: Stages) -> list[Holding]:
     if stages.select is None or stages.select.pool is None:
         return []
     blueprint = stages.select.blueprint
-    candidates, rules, page = blueprint.candidates, blueprint.rules, blueprint.layout.page_bytes
-    held, record = jax.device_get((stages.select.ledger.held, stages.select.record))
-    moments, reaches, _ = tier_ladder(rules)
+    candidates, ladder = blueprint.candidates, blueprint.ladder
+    planes, record = jax.device_get((stages.select.ledger.planes, stages.select.record))
+    at_tier = planes[:, ladder.moment] == ladder.reach[None]
+    tiles = np.add.reduceat(at_tier, candidates.layer_edges[:-1], dtype=int)
     rows = []
-    for index, (name, blocks, _) in enumerate(candidates.groups):
-        certified = bool(record.separated[index]) if rules.radius == "paper" else None
-        for column, tier in enumerate(rules.tiers):
-            holding = held[blocks, moments[column]] == reaches[column]
-            share = float(np.average(holding, weights=candidates.sizes[blocks]))
-            size = int(holding.sum()) * int(reaches[column]) * page
+    for index, (name, layers, _) in enumerate(candidates.groups):
+        certified = bool(record.separated[index]) if blueprint.scoring.radius == "paper" else None
+        for column, tier in enumerate(blueprint.tiers):
+            count = int(tiles[layers, column].sum())
+            share = count / int(candidates.layer_tiles[layers].sum())
+            size = count * int(ladder.reach[column]) * blueprint.page_bytes
             score, lower, upper = (float(bound[index, column]) for bound in record.bounds)
-            rows.append(Holding(name, tier, share, size, score, lower, upper, certified))
-    for member in candidates.members:
-        tensor = member.tensor
-        for tier, pages in zip(tensor.pins, filter(None, member.pinned), strict=True):
-            size = pages * tensor.tiling.blocks * page
-            rows.append(Holding(tensor.name, tier, 1.0, size, np.nan, np.nan, np.nan, None))
+            rows.append(Holding(name, tier.name, share, size, score, lower, upper, certified))
     return rows
+
+
+def _pinned(stages: Stages) -> list[Holding]:
+    return [
+        Holding(
+            tensor.name, pin, 1.0, tensor.size * TIERS[pin].nbytes, np.nan, np.nan, np.nan, None
+        )
+        for tensor in stages.anchor.blueprint.layout.compressed
+        for pin in tensor.pins
+        if pin in TIERS
+    ]
 
 
 def _promoted_table(rows: list[Holding]) -> str:
     def cells(row: Holding) -> list[str]:
-        tier = "exact v" if row.tier == "v" else f"{row.tier} momentum"
         evidence = [f"{row.score:.3g}", f"{row.score - row.lower:.3g}"]
         verdict = {None: "empirical", True: "certified", False: "not certified"}[row.certified]
         why = ["", "", "pinned"] if np.isnan(row.score) else [*evidence, verdict]
-        return [row.candidate, tier, f"{row.held:.0%}", format_bytes(row.nbytes), *why]
+        return [
+            row.candidate,
+            describe(row.tier),
+            f"{row.held:.0%}",
+            format_bytes(row.nbytes),
+            *why,
+        ]
 
     header = ["promoted", "tier", "held", "bytes", "score", "radius", "decision"]
     if promoted := [row for row in rows if row.held]:

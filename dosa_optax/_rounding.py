@@ -37,8 +37,8 @@ def apply_updates(params: optax.Params, updates: optax.Updates, key: jax.Array) 
         if jnp.result_type(param) not in (jnp.bfloat16, jnp.float16):
             return optax.apply_updates(param, update)
         exact = param.astype(jnp.float32) + jnp.asarray(update, jnp.float32)
-        noise = hashing.uniform(exact.shape, hashing.derive_seed(seed, next(indices)))
-        return _round_at_random(exact, noise, param.dtype)
+        noise = hashing.noise(exact.shape, hashing.derive_seed(seed, next(indices)))
+        return _round_at_random(exact, hashing.uniform(noise), param.dtype)
 
     return jax.tree.map(apply, params, updates, is_leaf=lambda leaf: leaf is None)
 

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from dosa_optax._maths.numerics import saturate
+from dosa_optax._maths.numerics import clean
 from dosa_optax._maths.scores import descent_from_products
 from dosa_optax._promotion.design import SelectState
-from dosa_optax._promotion.sampling import Sampler
-from dosa_optax._stages.carrier import advance
-from dosa_optax._states import find, map_stages
+from dosa_optax._promotion.sampling import sample_all
+from dosa_optax._stages import plumbing
+from dosa_optax._states import find, is_stage
 from dosa_optax._storage.trees import named_leaves
 
 
@@ -57,7 +57,7 @@ def observe(state: Any, grads: Any) -> Any:
       >>> state = dosa.observe(tx.init(params), grads=params)
     """
     selects = [stages.select for stages in find(state) if stages.select is not None]
-    if not any(select.blueprint.rules.gradients == "batches" for select in selects):
+    if not any(select.blueprint.scoring.gradients == "batches" for select in selects):
         raise ValueError(
             "This optimizer scores on the next training gradient and takes no batches. Build it "
             "with promotion=dosa.Promotion(gradients='batches')."
@@ -68,17 +68,17 @@ def observe(state: Any, grads: Any) -> Any:
         if not isinstance(stage, SelectState) or getattr(stage.probes, "batches", None) is None:
             return stage
         chosen = {}
-        for tensor in stage.blueprint.candidates.free:
+        for tensor, _, _ in stage.blueprint.candidates.members:
             if getattr(by_name.get(tensor.name), "shape", None) != tensor.shape:
                 raise ValueError(f"`grads` needs {tensor.name!r}, with shape {tensor.shape}.")
             chosen[tensor.index] = by_name[tensor.name]
-        return stage._replace(probes=advance(_add_batch, stage, chosen).probes)
+        return plumbing.advance(_add_batch, stage, chosen, like=lambda _: ())[0]
 
-    return map_stages(add_batch, state, lambda leaf: leaf)
+    return jax.tree.map(add_batch, state, is_leaf=is_stage)
 
 
 @jax.jit
-def _add_batch(state: SelectState, grads: dict[int, jax.Array]) -> SelectState:
-    sampler = Sampler.of(state)
-    sampled = sampler(lambda tensor, view: saturate(view(grads[tensor.index])))
-    return state._replace(probes=state.probes._replace(batches=state.probes.batches.add(sampled)))
+def _add_batch(state: SelectState, grads: dict[int, jax.Array]) -> tuple[SelectState, tuple[()]]:
+    candidates, seed = state.blueprint.candidates, state.blueprint.scoring.seed
+    batches = state.probes.batches.add(sample_all(candidates, seed, jax.tree.map(clean, grads)))
+    return state._replace(probes=state.probes._replace(batches=batches)), ()

@@ -1,6 +1,5 @@
 """Finding DOSA's state inside any wrapper, and the operations on a whole saved state."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,15 +9,15 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from dosa_optax._promotion.design import SelectState
 from dosa_optax._stages.anchor import AnchorState
 from dosa_optax._stages.blend import BlendState
-from dosa_optax._stages.carrier import rebox, unbox
 from dosa_optax._stages.sketch import SketchState
-from dosa_optax._storage.blueprint import FORMAT_VERSION, Blueprint
+from dosa_optax._storage import mirror, placement
+from dosa_optax._storage.blueprint import FORMAT_VERSION, Blueprint, total_bytes
 
 _FIELDS = {AnchorState: "anchor", SketchState: "sketch", SelectState: "select", BlendState: "blend"}
 
 
 class Stages(NamedTuple):
-    """The states of one optimizer, without Flax's boxes. A stage that was left out is None."""
+    """The bare states of one optimizer. A stage that was left out is None."""
 
     anchor: Any
     sketch: Any = None
@@ -29,8 +28,22 @@ class Stages(NamedTuple):
     def nbytes(self) -> int:
         return sum(stage.blueprint.nbytes for stage in self if stage is not None)
 
+    @property
+    def pool_bytes(self) -> int:
+        return 0 if self.select is None else total_bytes(self.select.blueprint.slots.pool)
+
+    @property
+    def momentum_bytes(self) -> int:
+        """The compressed tensors' dense momentum."""
+        if self.blend is None:
+            return 0
+        blueprint = self.blend.blueprint
+        return total_bytes(
+            [blueprint.slots.stored(blueprint.layout.tensors[k]) for k in blueprint.dense]
+        )
+
     def with_stage(self, stage: Any) -> "Stages":
-        return self._replace(**{_FIELDS[type(stage)]: unbox(stage)})
+        return self._replace(**{_FIELDS[type(stage)]: mirror.bare(stage)})
 
 
 def is_stage(node: Any) -> bool:
@@ -42,7 +55,7 @@ def find(state: Any) -> list[Stages]:
     found: list[Stages] = []
     for stage in filter(is_stage, jax.tree.leaves(state, is_leaf=is_stage)):
         if isinstance(stage, AnchorState):
-            found.append(Stages(unbox(stage)))
+            found.append(Stages(mirror.bare(stage)))
         elif found:
             found[-1] = found[-1].with_stage(stage)
     if not found:
@@ -51,15 +64,6 @@ def find(state: Any) -> list[Stages]:
             "`update` returned; restore checkpoints into a template from `init`."
         )
     return found
-
-
-def map_stages(function: Callable[[Any], Any], state: Any, other: Callable[[Any], Any]) -> Any:
-    """Applies `function` to each bare stage state, and `other` to every leaf outside them."""
-
-    def visit(node: Any) -> Any:
-        return rebox(function(unbox(node)), node) if is_stage(node) else other(node)
-
-    return jax.tree.map(visit, state, is_leaf=is_stage)
 
 
 def check_state(state: Any) -> None:
@@ -82,7 +86,9 @@ def check_state(state: Any) -> None:
                 continue
             header = stage.header
             header = header.addressable_data(0) if isinstance(header, jax.Array) else header
-            saved = np.asarray(header).reshape(-1, 3)
+            saved = np.asarray(header).reshape(-1, 2)
+            # Zeros are a fresh start.
+            saved = saved[saved.any(axis=1)]
             if (saved[:, 0] != FORMAT_VERSION).any():
                 raise ValueError(
                     f"The state has format version {saved[0, 0]}, and this release reads version "
@@ -108,12 +114,16 @@ def state_shardings(state: Any, mesh: Mesh) -> Any:
       >>> mesh = jax.make_mesh((1,), ("data",))
       >>> tx = dosa.scale_by_dosa(sharding=dosa.Sharding(jax.P("data")))
       >>> shapes = jax.eval_shape(tx.init, jnp.ones((512, 512)))
-      >>> dosa.state_shardings(shapes, mesh)[2].pool.spec == jax.P("data")
+      >>> dosa.state_shardings(shapes, mesh)[3].mu.spec == jax.P("data")
       True
     """
     find(state)
 
-    def of_stage(stage: Any) -> Any:
-        return jax.tree.map(lambda s: NamedSharding(mesh, s.spec_on(mesh)), stage.blueprint.slots())
+    def of(node: Any) -> Any:
+        if not is_stage(node):
+            return NamedSharding(mesh, PartitionSpec())
+        slots = jax.tree.leaves(node.blueprint.slots)
+        shardings = (placement.sharding_on(mesh, slot.spec, slot.shape) for slot in slots)
+        return jax.tree.structure(node).unflatten(shardings)
 
-    return map_stages(of_stage, state, lambda _: NamedSharding(mesh, PartitionSpec()))
+    return jax.tree.map(of, state, is_leaf=is_stage)

@@ -12,10 +12,11 @@ import optax
 
 from dosa_optax._checks import require_choice, require_integer, require_number
 from dosa_optax._maths import sketch
-from dosa_optax._maths.anchors import Matrix
+from dosa_optax._maths.matrix import Matrix
 from dosa_optax._stages.anchor import AnchorState
-from dosa_optax._stages.carrier import unbox
+from dosa_optax._stages.blend import BlendState
 from dosa_optax._states import is_stage
+from dosa_optax._storage.mirror import bare
 from dosa_optax._storage.trees import named_leaves
 
 __all__ = [
@@ -68,10 +69,9 @@ def moments(state: Any, which: Literal["m", "v"] = "v") -> dict[str, np.ndarray]
     for node in jax.tree.leaves(state, is_leaf=_holds_moments):
         if isinstance(node, optax.ScaleByAdamState):
             found |= _by_name(getattr(node, field))
-        elif isinstance(node, AnchorState):
-            arrays = getattr(unbox(node), field) or ()
-            names = [tensor.name for tensor in node.blueprint.layout.exact]
-            found |= dict(zip(names, map(np.asarray, arrays), strict=True))
+        elif isinstance(node, BlendState if which == "m" else AnchorState):
+            arrays = getattr(bare(node), field)
+            found |= {t.name: np.asarray(arrays[t.index]) for t in node.blueprint.layout.exact}
     if not found:
         raise ValueError(
             "`state` holds no exact moments. Pass the state of optax.adamw, or of DOSA at "

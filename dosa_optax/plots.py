@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from dosa_optax import diagnostics
-from dosa_optax._options import TIERS
-from dosa_optax._report import Report
+from dosa_optax._maths.tiers import TIERS, V, narrower
+from dosa_optax._report import Report, describe
 
 __all__ = ["allocation", "bounds", "concentration", "tail_profile"]
 
@@ -43,7 +43,7 @@ def allocation(reports: Mapping[int, Report]) -> Any:
         held = np.zeros((len(names), len(steps)))
         for column, step in enumerate(steps):
             for row in reports[step].rows:
-                if (row.tier == "v") == (title == "exact v"):
+                if (TIERS[row.tier].moment == V) == (title == "exact v"):
                     held[names.index(row.candidate), column] += row.held
         mesh = panel.pcolormesh(steps, range(len(names)), held, vmin=0, vmax=1, cmap="Blues")
         panel.set(xlabel="step", title=title)
@@ -56,7 +56,9 @@ def allocation(reports: Mapping[int, Report]) -> Any:
 def bounds(report: Report) -> Any:
     """Each candidate's latest score and interval; filled markers hold pages."""
     names = _candidates(report)
-    tiers = [tier for tier in TIERS if any(row.tier == tier for row in report.rows)][:2]
+    # The narrowest tier of each moment. A wider one's score is only its gain over that.
+    offered = [tier for tier in TIERS.values() if any(r.tier == tier.name for r in report.rows)]
+    tiers = [tier.name for tier in offered if not narrower(tier, tuple(offered))]
     figure, panels = _subplots(len(tiers), rows_shown=len(names), sharey=True)
     for panel, tier in zip(panels, tiers, strict=True):
         for row in (row for row in report.rows if row.tier == tier):
@@ -64,7 +66,7 @@ def bounds(report: Report) -> Any:
             panel.plot([row.lower, row.upper], [height, height], color="C0")
             panel.plot(row.score, height, "o", color="C0", fillstyle=fill)
         panel.axvline(0, color="grey", linewidth=0.5)
-        panel.set(xlabel="gain", title="exact v" if tier == "v" else f"{tier} momentum")
+        panel.set(xlabel="gain", title=describe(tier))
     panels[0].set_yticks(range(len(names)), names)
     panels[0].invert_yaxis()
     return figure

@@ -65,7 +65,9 @@ def gradients(case):
     swinging = [name for name, shape in case.shapes.items() if len(shape) > 1][-1]
     return [
         {
-            name: np.float32(scale * (rng.normal(size=scale.shape) + (name == swinging) * (-1) ** k))
+            name: np.float32(
+                scale * (rng.normal(size=scale.shape) + (name == swinging) * (-1) ** k)
+            )
             for name, scale in scales.items()
         }
         for k in range(STEPS + 1)

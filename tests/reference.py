@@ -10,9 +10,12 @@ def debiased_averages(samples, decay):
         yield average / (1 - decay**count)
 
 
-def factored_estimates(grads, b2=0.999):
+def factored_estimates(grads, b2=0.999, forget_early=False):
     """Adafactor's `v` for matrices, over any leading axes."""
-    for v in debiased_averages((np.square(g, dtype=np.float64) for g in grads), b2):
+    v = 0.0
+    for count, grad in enumerate(grads, start=1):
+        weight = max((1 - b2) / (1 - b2**count), count**-0.8 * forget_early)
+        v = (1 - weight) * v + weight * np.square(grad, dtype=np.float64)
         rows, columns = v.sum(-1, keepdims=True), v.sum(-2, keepdims=True)
         yield rows * columns / v.sum((-2, -1), keepdims=True)
 
@@ -22,21 +25,27 @@ def clip(update, threshold):
     return update / np.maximum(1, size / threshold)
 
 
-def updates(grads, v_from=None, momentum_from=None, b1=0.9, b2=0.999, eps=1e-8, nesterov=False):
-    """Unclipped updates of a matrix that gains exact `v` and momentum at the given indices."""
-    exact, momentum = None, 0.0
-    for index, (grad, v) in enumerate(zip(grads, factored_estimates(grads, b2), strict=True)):
+def updates(grads, v_from=None, b2=0.999, eps=1e-8, forget_early=False):
+    """Unclipped directions of a matrix that has an exact `v` from the given index on."""
+    exact, estimates = None, factored_estimates(grads, b2, forget_early)
+    for index, (grad, v) in enumerate(zip(grads, estimates, strict=True)):
         grad = np.asarray(grad, np.float64)
         if v_from is not None and index >= v_from:
-            decay = min(b2, 1 - 1 / (index - v_from + 2))
+            decay = min(b2, 1 - 1 / (index - v_from + 2), 1 - (index + 1) ** -0.8 * forget_early)
             v = exact = decay * (v if exact is None else exact) + (1 - decay) * grad**2
-        update = grad / (np.sqrt(v) + eps)
-        if momentum_from is not None and index >= momentum_from:
-            age = index - momentum_from
-            decay = min(b1, age / (age + 3))
-            momentum = decay * momentum + (1 - decay) * update
-            update = decay * momentum + (1 - decay) * update if nesterov else momentum
-        yield update
+        yield grad / (np.sqrt(v) + eps)
+
+
+def averaged(directions, start=0, ramp=10, b1=0.9, nesterov=False):
+    """Steps with momentum from the index `start` on. At a `ramp` of 0 its decay is `b1` at once."""
+    momentum = 0.0
+    for index, direction in enumerate(directions):
+        age = index - start
+        if age >= 0:
+            decay = min(b1, age / (age + ramp)) if ramp else b1
+            momentum = decay * momentum + (1 - decay) * direction
+            direction = decay * momentum + (1 - decay) * direction if nesterov else momentum
+        yield direction
 
 
 def scramble(x):

@@ -20,17 +20,17 @@ def only(name):
     return {key: key == name for key in SHAPES}
 
 
-OPTIMIZERS = {
-    "pool": dosa.scale_by_dosa(
-        "90%",
+OPTIONS = {
+    "pool": dict(
+        budget="90%",
         alpha="per_tensor",
         widths=200,
         stacked=only("stack"),
         pins=dosa.Pins(int8=only("stack")),
         promotion=dosa.Promotion(interval=2),
     ),
-    "striped": dosa.scale_by_dosa(
-        "90%",
+    "striped": dict(
+        budget="90%",
         anchor="8bit",
         alpha="lcb",
         sketch=dosa.Sketch(backend="scatter", share=0.2, seed=7),
@@ -38,6 +38,7 @@ OPTIMIZERS = {
         promotion=dosa.Promotion(directions="sketch", interval=2),
         sharding=dosa.Sharding({"rows": jax.P(None, "x"), "stack": None, "bias": None}),
     ),
+    "default": dict(budget="25%", stacked=only("stack"), promotion=dosa.Promotion(interval=2)),
 }
 
 
@@ -46,7 +47,8 @@ def keyed(tree):
 
 
 if __name__ == "__main__":
-    for name, tx in OPTIMIZERS.items():
+    for name, options in OPTIONS.items():
+        tx = dosa.scale_by_dosa(**options)
         grads = gradient_stream(SHAPES, SAVED_STEPS + 1)
         _, state = run(tx, grads[:-1])
         (updates,), after = run(tx, grads[-1:], state=state)

@@ -79,6 +79,6 @@ def assert_pages_have_one_owner(state):
     found = dosa.metrics(state)
     for leaf_path, leaf in jax.tree.leaves_with_path(state):
         if jax.tree_util.keystr(leaf_path).endswith("ledger.pages"):
-            owned = np.asarray(leaf)[np.asarray(leaf) >= 0]
+            owned = np.asarray(leaf)[np.asarray(leaf) > 0]
             assert len(set(owned)) == len(owned) == found["pages_used"]
-            assert owned.max(initial=-1) < found["pages"]
+            assert owned.max(initial=0) <= found["pages"]

@@ -119,5 +119,7 @@ def test_an_unused_rule_costs_no_state():
         state = jax.eval_shape(dosa.scale_by_dosa(**options).init, TWO)
         return [state_bytes(stage) for stage in state]
 
-    assert parts()[1] == parts()[3] == parts(budget=0.0)[2] == 12
-    assert parts(alpha="lcb")[3] > parts(alpha="global")[3] > parts(alpha=0.5)[3] == 12
+    assert parts()[1] == parts(budget=0.0)[2] == 8
+    # One byte stands for each tensor's missing momentum.
+    assert parts(momentum=None)[3] == 8 + 2
+    assert parts(alpha="lcb")[3] > parts(alpha="global")[3] > parts(alpha=0.5)[3] == 8

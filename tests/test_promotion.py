@@ -78,7 +78,7 @@ def test_shorter_steps_alone_earn_momentum_only_the_prior():
         {"noise": rng.normal(size=(64, 64)), "steady": signal, "swinging": signal * (-1) ** step}
         for step in range(100)
     ]
-    _, state = run(dosa.scale_by_dosa("50%"), jax.tree.map(np.float32, grads))
+    _, state = run(dosa.scale_by_dosa("50%", momentum=None), jax.tree.map(np.float32, grads))
     scores = {r.candidate: r.score for r in dosa.report(state).rows if r.tier == "int8"}
     assert scores["swinging"] > 15 * max(scores["noise"], scores["steady"])
 

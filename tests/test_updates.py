@@ -9,7 +9,7 @@ import pytest
 
 import dosa_optax as dosa
 from tests import reference
-from tests.support import EVERY_OTHER_STEP, gradient_stream, held, rms, run
+from tests.support import gradient_stream, held, rms, run
 
 pytestmark = pytest.mark.usefixtures("strict_ranks")
 
@@ -26,7 +26,7 @@ class VariantsTest(chex.TestCase):
         tx = dosa.scale_by_dosa("90%", promotion=promotion, b2=0.8, clipping_threshold=0.9)
         updates, state = run(tx, grads, wrap=self.variant)
         assert held(state, "v") == {"(root)": 1.0}
-        expected = reference.updates(grads, v_from=3, b2=0.8)
+        expected = reference.updates(grads, v_from=4, b2=0.8)
         close(updates, (reference.clip(update, 0.9) for update in expected))
 
     @chex.variants(with_jit=True, without_jit=True)
@@ -36,24 +36,59 @@ class VariantsTest(chex.TestCase):
         close(updates, (reference.clip(update, 1.0) for update in reference.updates(grads)))
 
 
+def promoted_at_once(*tiers):
+    return dosa.Promotion(score=lambda name, tier: 1.0, tiers=tiers)
+
+
 @pytest.mark.parametrize(
     ("tier", "with_v", "nesterov", "tolerance"),
     [("float32", False, True, 2e-4), ("bfloat16", True, False, 2e-2), ("int8", True, False, 0.1)],
 )
 def test_pooled_momentum_follows_numpy(tier, with_v, nesterov, tolerance):
     grads = gradient_stream((64, 64), 40)
-    pins = dosa.Pins(v=with_v, **{tier: True})
-    tx = dosa.scale_by_dosa("99%", pins=pins, nesterov=nesterov, clipping_threshold=None)
+    promotion = promoted_at_once(tier, *["v"] * with_v)
+    tx = dosa.scale_by_dosa("99%", promotion=promotion, nesterov=nesterov, clipping_threshold=0.9)
     updates, _ = run(tx, grads)
-    expected = list(reference.updates(grads, 0 if with_v else None, 0, nesterov=nesterov))
+    directions = (reference.clip(d, 0.9) for d in reference.updates(grads, 1 if with_v else None))
+    expected = list(reference.averaged(directions, start=1, ramp=3, nesterov=nesterov))
     close(updates, expected, tolerance)
     assert abs(np.mean(np.array(updates) - expected)) < tolerance / 100
 
 
-def test_int8_momentum_decays_where_the_gradient_stops():
+def test_a_16_bit_v_follows_numpy():
+    grads = gradient_stream((64, 64), 200)
+    tx = dosa.scale_by_dosa("50%", promotion=promoted_at_once("v16"), clipping_threshold=None)
+    ratios = run(tx, grads)[0][-1] / list(reference.updates(grads, v_from=1))[-1]
+    # Each of 200 roundings has a deviation of at most 2**-8 in v, and so of half that here.
+    assert np.std(ratios) < 2**-9 * 200**0.5 / 2
+    assert np.mean(ratios) == pytest.approx(1, abs=5e-4)
+
+
+@pytest.mark.parametrize("pinned", ["float32", "bfloat16", "int8"])
+def test_pinned_moments_are_dense_and_follow_numpy(pinned):
+    grads = gradient_stream((64, 64), 40)
+    pins = dosa.Pins(v=pinned != "float32", **{pinned: True})
+    updates, state = run(dosa.scale_by_dosa("99%", pins=pins, clipping_threshold=None), grads)
+    v = reference.debiased_averages((g**2 for g in grads), 0.999)
+    directions = (
+        (g / np.sqrt(v) for g, v in zip(grads, v, strict=True))
+        if pins.v
+        else reference.updates(grads)
+    )
+    tolerance = {"float32": 2e-4, "bfloat16": 2e-2, "int8": 0.1}[pinned]
+    close(updates, reference.averaged(directions), tolerance)
+    assert dosa.metrics(state)["pages"] == 0
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"pins": dosa.Pins(int8=True)}, {"promotion": promoted_at_once("int8")}],
+    ids=["dense", "pooled"],
+)
+def test_int8_momentum_decays_where_the_gradient_stops(options):
     first = np.ones((64, 64), np.float32)
     later = first * (np.arange(64) < 32)[None].astype(np.float32)
-    tx = dosa.scale_by_dosa("50%", pins=dosa.Pins(int8=True), clipping_threshold=None)
+    tx = dosa.scale_by_dosa("50%", clipping_threshold=None, **options)
     updates, _ = run(tx, [first] * 30 + [later] * 100)
     assert abs(np.mean(updates[-1][:, 32:])) < 1e-3
 
@@ -103,16 +138,17 @@ def test_the_full_budget_is_adamw(options, clipping):
     chex.assert_trees_all_close(ours, theirs, rtol=1e-4, atol=1e-5)
 
 
-def test_scale_by_dosa_is_the_chain_of_its_stages():
+@pytest.mark.parametrize("momentum", [None, "int4"])
+def test_scale_by_dosa_is_the_chain_of_its_stages(momentum):
     grads = gradient_stream({"w": (64, 96), "b": (96,)}, 6)
     promotion = dosa.Promotion(interval=2, probes=16)
-    whole = dosa.scale_by_dosa("60%", alpha=0.5, promotion=promotion)
+    whole = dosa.scale_by_dosa("60%", alpha=0.5, promotion=promotion, momentum=momentum)
     _, sketches, pool, _ = (stage.blueprint.nbytes for stage in whole.init(grads[0]))
     chained = optax.chain(
-        dosa.factored_anchor(),
+        dosa.factored_anchor(momentum=momentum),
         dosa.sketch_moments(f"{sketches}B", sketch=dosa.Sketch(moments="v")),
-        dosa.lcb_select(f"{pool}B", promotion=promotion),
-        dosa.anchored_blend(0.5),
+        dosa.lcb_select(f"{pool}B", promotion=promotion, momentum=momentum),
+        dosa.anchored_blend(0.5, momentum=momentum),
     )
     (ours, state), (theirs, _) = run(whole, grads), run(chained, grads)
     assert dosa.metrics(state)["promotions"] > 0
@@ -120,13 +156,13 @@ def test_scale_by_dosa_is_the_chain_of_its_stages():
 
 
 def test_the_stages_work_with_their_defaults():
-    grads = gradient_stream({"w": (128, 128)}, 10)
+    grads = gradient_stream({"w": (128, 128)}, 11)
     stages = dosa.factored_anchor, dosa.sketch_moments, dosa.lcb_select, dosa.anchored_blend
     updates, state = run(optax.chain(*(stage() for stage in stages)), grads)
     short, _ = run(optax.chain(dosa.factored_anchor(), dosa.anchored_blend()), grads)
     assert dosa.metrics(state)["promotions"] > 0
-    chex.assert_trees_all_close(updates[:9], short[:9], rtol=1e-5)
-    assert not np.allclose(updates[9]["w"], short[9]["w"])
+    chex.assert_trees_all_close(updates[:10], short[:10], rtol=1e-5)
+    assert not np.allclose(updates[10]["w"], short[10]["w"])
 
 
 @pytest.mark.parametrize("backend", ["fold", "scatter"])
@@ -155,7 +191,8 @@ def test_the_blend_follows_equation_8(backend):
 @pytest.mark.parametrize("shape", [(96, 64), (5, 2999)], ids=["whole rows", "long rows"])
 def test_clipping_is_exact_with_part_of_a_tensor_promoted(shape):
     grads = gradient_stream({"w": shape, "b": (8,)}, 6)
-    tx = dosa.scale_by_dosa("45%", promotion=EVERY_OTHER_STEP, clipping_threshold=0.1)
+    promotion = dosa.Promotion(interval=2, tiers=("v",))
+    tx = dosa.scale_by_dosa("45%", promotion=promotion, clipping_threshold=0.1)
     updates, state = run(tx, grads)
     assert 0 < dosa.metrics(state)["v_share"] < 0.9
     assert rms(updates[-1]["w"]) == pytest.approx(0.1, rel=1e-4)

@@ -2,65 +2,21 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from dosa_optax._maths import hashing
-from dosa_optax._maths.numerics import (
-    LARGEST_GRADIENT,
-    TINY,
-    mix,
-    ratio,
-    saturate,
-    sum_of_squares,
-)
+from dosa_optax._maths.matrix import Matrix
+from dosa_optax._maths.numerics import LARGEST_GRADIENT, TINY, mix, ratio
 
 Arrays = tuple[jax.Array, ...]
-# Selects or rearranges elements of a tensor, and may pad them with zeros.
-View = Callable[[jax.Array], jax.Array]
 Shapes = tuple[tuple[tuple[int, ...], DTypeLike], ...]
 
-
-class Matrix(NamedTuple):
-    """A tensor read as a matrix: axes before `split` are rows. A stack has one per slice."""
-
-    shape: tuple[int, ...]
-    stacked: bool
-    split: int
-
-    @classmethod
-    def squarest(cls, shape: tuple[int, ...], stacked: bool) -> "Matrix":
-        """The split with the smallest factors. It moves no data, whatever the rank."""
-        splits = [cls(shape, stacked, at) for at in range(stacked, len(shape) + 1)]
-        return min(splits, key=lambda matrix: matrix.rows + matrix.columns)
-
-    @property
-    def slices(self) -> int:
-        return self.shape[0] if self.stacked else 1
-
-    @property
-    def rows(self) -> int:
-        return math.prod(self.shape[self.stacked : self.split])
-
-    @property
-    def columns(self) -> int:
-        return math.prod(self.shape[self.split :])
-
-    @property
-    def row_axes(self) -> tuple[int, ...]:
-        return tuple(range(self.stacked, self.split))
-
-    @property
-    def column_axes(self) -> tuple[int, ...]:
-        return tuple(range(self.split, len(self.shape)))
-
-    def without(self, axes: tuple[int, ...]) -> tuple[int, ...]:
-        """The shape left by a reduction over `axes` that keeps its dimensions."""
-        return tuple(1 if axis in axes else size for axis, size in enumerate(self.shape))
+# An element is an outlier if its square is this many times its layer's usual sum of squares.
+_OUTLIER = 16
 
 
 class Anchor(Protocol):
@@ -71,62 +27,86 @@ class Anchor(Protocol):
         """The `anchor` argument that selects this."""
 
     def shapes(self, matrix: Matrix) -> Shapes:
-        """Shape and dtype of each stored array."""
+        """Shape and dtype of each stored array. They keep the tensor's axes, in order."""
+
+    def limit(self, matrix: Matrix, arrays: Arrays) -> jax.Array:
+        """The largest gradient element that may enter each layer's estimate."""
 
     def update(
-        self, matrix: Matrix, arrays: Arrays, grad: jax.Array, weight: jax.Array, seed: jax.Array
-    ) -> tuple[Arrays, jax.Array]:
-        """Moves the estimate towards `grad**2` by `weight`.
-
-        Also returns a small array that is finite only if the gradient was, which saves a pass.
-        """
+        self, matrix: Matrix, arrays: Arrays, square: jax.Array, weight: jax.Array, seed: jax.Array
+    ) -> Arrays:
+        """Moves the estimate towards `square` by `weight`."""
 
     def prepare(self, matrix: Matrix, arrays: Arrays) -> Arrays:
         """The small computations that `root` needs, done once for its several readers."""
 
-    def root(self, prepared: Arrays, view: View) -> jax.Array:
-        """`view(sqrt(v0))`. Only cheap operations precede `view`: XLA fuses no others into it."""
+    def root(self, prepared: Arrays) -> jax.Array:
+        """`sqrt(v0)`. It is element-wise, so it serves any part of the tensor."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Factored:
-    """Adafactor's estimate: row mean times column mean over the grand mean."""
+    """Adafactor's estimate: row mean times column mean over the grand mean.
+
+    It stores the mean of each line, then the mean across the lines.
+    """
 
     name = "factored"
 
     def shapes(self, matrix: Matrix) -> Shapes:
-        return (
-            (matrix.without(matrix.column_axes), jnp.float32),
-            (matrix.without(matrix.row_axes), jnp.float32),
-        )
+        return tuple((matrix.without(axes), jnp.float32) for axes in (matrix.along, matrix.across))
+
+    def limit(self, matrix: Matrix, arrays: Arrays) -> jax.Array:
+        """Our extension: one outlier would swamp the grand mean, and so every other estimate."""
+        usual = jnp.mean(arrays[0], matrix.across, keepdims=True)
+        limit = jnp.sqrt(usual) * math.sqrt(_OUTLIER * matrix.rows * matrix.columns)
+        return jnp.where(usual > 0, jnp.minimum(limit, LARGEST_GRADIENT), LARGEST_GRADIENT)
 
     def update(
-        self, matrix: Matrix, arrays: Arrays, grad: jax.Array, weight: jax.Array, seed: jax.Array
-    ) -> tuple[Arrays, jax.Array]:
-        sums = [
-            sum_of_squares(grad, matrix.column_axes, reader=1),
-            sum_of_squares(grad, matrix.row_axes, reader=2),
-        ]
-        factors = tuple(
-            mix(factor, jnp.minimum(total / count, LARGEST_GRADIENT**2), weight)
-            for factor, total, count in zip(
-                arrays, sums, (matrix.columns, matrix.rows), strict=True
-            )
-        )
-        return factors, min(sums, key=jnp.size)
+        self, matrix: Matrix, arrays: Arrays, square: jax.Array, weight: jax.Array, seed: jax.Array
+    ) -> Arrays:
+        means = (jnp.mean(square, axes, keepdims=True) for axes in (matrix.along, matrix.across))
+        return tuple(mix(old, mean, weight) for old, mean in zip(arrays, means, strict=True))
 
     def prepare(self, matrix: Matrix, arrays: Arrays) -> Arrays:
-        """`sqrt(row)`, `sqrt(column / grand)` and `sqrt(grand)`."""
-        row, column = arrays
-        grand = jnp.mean(column, axis=matrix.column_axes, keepdims=True)
-        return jnp.sqrt(row), jnp.sqrt(ratio(column, grand)), jnp.sqrt(grand)
+        return jnp.sqrt(arrays[0]), jnp.sqrt(self.profile(matrix, arrays[1]))
 
-    def root(self, prepared: Arrays, view: View) -> jax.Array:
-        return view(prepared[0] * prepared[1])
+    def root(self, prepared: Arrays) -> jax.Array:
+        return prepared[0] * prepared[1]
+
+    @staticmethod
+    def profile(matrix: Matrix, across: jax.Array) -> jax.Array:
+        """How `v` varies along a line, with a mean of 1. It is flat while nothing is known."""
+        grand = jnp.mean(across, matrix.along, keepdims=True)
+        return jnp.where(grand > TINY, ratio(across, grand), 1.0)
 
 
 @dataclasses.dataclass(frozen=True)
-class EightBit:
+class Dense:
+    """The exact `v`, for tensors that are pinned to it."""
+
+    name = "dense"
+
+    def shapes(self, matrix: Matrix) -> Shapes:
+        return ((matrix.shape, jnp.float32),)
+
+    def limit(self, matrix: Matrix, arrays: Arrays) -> jax.Array:
+        return jnp.full(matrix.without(matrix.axes), LARGEST_GRADIENT, jnp.float32)
+
+    def update(
+        self, matrix: Matrix, arrays: Arrays, square: jax.Array, weight: jax.Array, seed: jax.Array
+    ) -> Arrays:
+        return (mix(arrays[0], square, weight),)
+
+    def prepare(self, matrix: Matrix, arrays: Arrays) -> Arrays:
+        return arrays
+
+    def root(self, prepared: Arrays) -> jax.Array:
+        return jnp.sqrt(prepared[0])
+
+
+@dataclasses.dataclass(frozen=True)
+class EightBit(Dense):
     """One byte a value, counting steps of 2**(1/8) down from the largest value in its row.
 
     All rows share one logarithmic grid, so a new row maximum re-rounds nothing. Rounding is
@@ -139,26 +119,19 @@ class EightBit:
         return ((matrix.shape, jnp.uint8), (matrix.without(matrix.column_axes), jnp.int16))
 
     def update(
-        self, matrix: Matrix, arrays: Arrays, grad: jax.Array, weight: jax.Array, seed: jax.Array
-    ) -> tuple[Arrays, jax.Array]:
-        previous = self.root(arrays, lambda x: x) ** 2
-        value = mix(previous, jnp.square(saturate(grad)), weight)
+        self, matrix: Matrix, arrays: Arrays, square: jax.Array, weight: jax.Array, seed: jax.Array
+    ) -> Arrays:
+        value = mix(self.root(arrays) ** 2, square, weight)
         position = 8 * jnp.log2(jnp.maximum(value, TINY))
         below = jnp.floor(position)
         chance = jnp.expm1((position - below) * (math.log(2) / 8)) / (2 ** (1 / 8) - 1)
-        level = below + (hashing.uniform(matrix.shape, seed) < chance)
+        level = below + (hashing.uniform(hashing.noise(matrix.shape, seed)) < chance)
         top = jnp.max(level, axis=matrix.column_axes, keepdims=True)
-        steps_down = jnp.minimum(top - level, 255)
-        return (steps_down.astype(jnp.uint8), top.astype(jnp.int16)), top
+        return jnp.minimum(top - level, 255).astype(jnp.uint8), top.astype(jnp.int16)
 
-    def prepare(self, matrix: Matrix, arrays: Arrays) -> Arrays:
-        return arrays
-
-    def root(self, prepared: Arrays, view: View) -> jax.Array:
-        steps_down, top = (array.astype(jnp.int32) for array in prepared)
-        # The offset makes a view's zero padding decode to zero.
-        level = view(top - steps_down + 4096) - 4096
-        return jnp.exp2(level.astype(jnp.float32) / 16)
+    def root(self, prepared: Arrays) -> jax.Array:
+        steps_down, top = (array.astype(jnp.float32) for array in prepared)
+        return jnp.exp2((top - steps_down) / 16)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -176,35 +149,34 @@ class LowRank:
 
     def shapes(self, matrix: Matrix) -> Shapes:
         rank = min(self.rank, matrix.rows, matrix.columns)
-        return (
-            *Factored().shapes(matrix),
-            ((matrix.slices, matrix.rows, rank), jnp.float32),
-            ((matrix.slices, matrix.columns, rank), jnp.float32),
-        )
+        sides = (matrix.without(axes) for axes in (matrix.column_axes, matrix.row_axes))
+        return *Factored().shapes(matrix), *(((*side, rank), jnp.float32) for side in sides)
+
+    def limit(self, matrix: Matrix, arrays: Arrays) -> jax.Array:
+        return Factored().limit(matrix, arrays)
 
     def update(
-        self, matrix: Matrix, arrays: Arrays, grad: jax.Array, weight: jax.Array, seed: jax.Array
-    ) -> tuple[Arrays, jax.Array]:
-        left, right = arrays[2:]
-        square = jnp.square(saturate(grad)).reshape(matrix.slices, matrix.rows, matrix.columns)
+        self, matrix: Matrix, arrays: Arrays, square: jax.Array, weight: jax.Array, seed: jax.Array
+    ) -> Arrays:
+        left, right = (side.reshape(matrix.layers, -1, side.shape[-1]) for side in arrays[2:])
+        sample = square.reshape(matrix.layers, matrix.rows, matrix.columns)
         # The jitter supplies directions while `right` is still zero or deficient in rank.
-        jitter = 1e-6 * (hashing.uniform(right.shape, seed) - 0.5)
-        basis = _orthonormal(_unit_peak(right) + jitter)
-        new_left = _orthonormal(_unit_peak(mix(left @ (right.mT @ basis), square @ basis, weight)))
-        new_right = mix(right @ (left.mT @ new_left), square.mT @ new_left, weight)
-        factors, witness = Factored().update(matrix, arrays[:2], grad, weight, seed)
-        return (*factors, new_left, new_right), witness
+        jitter = 1e-6 * (hashing.uniform(hashing.noise(right.shape, seed)) - 0.5)
+        with jax.default_matmul_precision("highest"):
+            basis = _orthonormal(_unit_peak(right) + jitter)
+            pulled = mix(left @ (right.mT @ basis), sample @ basis, weight)
+            new_left = _orthonormal(_unit_peak(pulled))
+            new_right = mix(right @ (left.mT @ new_left), sample.mT @ new_left, weight)
+        factors = Factored().update(matrix, arrays[:2], square, weight, seed)
+        return *factors, new_left.reshape(arrays[2].shape), new_right.reshape(arrays[3].shape)
 
     def prepare(self, matrix: Matrix, arrays: Arrays) -> Arrays:
-        row, column, left, right = arrays
-        shaped = left.reshape(*row.shape, -1), right.reshape(*column.shape, -1)
-        return *Factored().prepare(matrix, (row, column))[:2], *shaped
+        return *Factored().prepare(matrix, arrays), *arrays[2:]
 
-    def root(self, prepared: Arrays, view: View) -> jax.Array:
+    def root(self, prepared: Arrays) -> jax.Array:
         left, right = prepared[2:]
-        estimate = jnp.asarray(sum(left[..., k] * right[..., k] for k in range(left.shape[-1])))
-        floor = 0.25 * Factored().root(prepared, view)
-        return jnp.maximum(jnp.sqrt(jnp.maximum(view(estimate), 0.0)), floor)
+        estimate = sum(left[..., k] * right[..., k] for k in range(left.shape[-1]))
+        return jnp.maximum(jnp.sqrt(jnp.maximum(estimate, 0.0)), 0.25 * Factored().root(prepared))
 
 
 def _unit_peak(x: jax.Array) -> jax.Array:

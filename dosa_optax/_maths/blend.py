@@ -17,11 +17,6 @@ def blend(
     return jnp.maximum(anchor + alpha * (decoded - anchor), floor * anchor)
 
 
-def clipping_factor(mean_square: ArrayLike, threshold: ArrayLike) -> jax.Array:
-    """What scales an update's RMS down to `threshold`."""
-    return 1 / jnp.maximum(1.0, jnp.sqrt(mean_square) / threshold)
-
-
 def optimal_alpha(residual: ArrayLike, sketch_error: ArrayLike) -> jax.Array:
     """Proposition 4: `r**2 / (r**2 + e**2)`. If both are 0 any value is optimal; this gives 0."""
     bias = jnp.square(residual)

@@ -1,4 +1,4 @@
-"""Stateless hashes. Saved sketches and probes depend on these exact bits: never change them."""
+"""Stateless hashes. Saved sketches and probes depend on the first three: never change them."""
 
 import jax
 import jax.numpy as jnp
@@ -31,9 +31,18 @@ def hash_grid(shape: tuple[int, int], seed: ArrayLike, first_row: ArrayLike = 0)
     return scramble(rows * _GOLDEN + jnp.asarray(seed, jnp.uint32) + columns)
 
 
-def uniform(shape: tuple[int, ...], seed: jax.Array) -> jax.Array:
-    """Float32 values in [0, 1), built axis by axis so that any sharding stays local."""
-    key = jnp.broadcast_to(seed, shape)
-    for axis in range(len(shape)):
-        key = key * _GOLDEN + jax.lax.broadcasted_iota(jnp.uint32, shape, axis)
-    return (scramble(key) >> 8).astype(jnp.float32) * 2.0**-24
+def noise(shape: tuple[int, ...], seed: jax.Array) -> tuple[jax.Array, ...]:
+    """Random words along each axis. Their sum is pairwise independent, and costs no hash a cell."""
+
+    def along(axis: int) -> jax.Array:
+        line = [size if other == axis else 1 for other, size in enumerate(shape)]
+        start = scramble(seed + np.uint32(axis + 1))
+        return scramble(start + _GOLDEN * jax.lax.broadcasted_iota(jnp.uint32, line, axis))
+
+    return tuple(map(along, range(len(shape)))) or (scramble(seed),)
+
+
+def uniform(words: tuple[jax.Array, ...]) -> jax.Array:
+    """Float32 values in [0, 1), from the result of `noise` or any part of it."""
+    one_to_two = sum(words[1:], words[0]) >> 9 | np.uint32(0x3F800000)
+    return jax.lax.bitcast_convert_type(one_to_two, jnp.float32) - 1

@@ -38,26 +38,24 @@ def separated(bounds: Bounds, rivals: jax.Array) -> jax.Array:
     return bounds.lower > jnp.max(bounds.upper, where=rivals, initial=0.0)
 
 
-def fill(priority: jax.Array, cost: jax.Array, capacity: int) -> jax.Array:
-    """Takes offers of positive priority, best first, passing over those that no longer fit."""
+def fill(priority: jax.Array, count: jax.Array, cost: jax.Array, capacity: ArrayLike) -> jax.Array:
+    """How many units each bid is granted, when it asks for `count` that cost `cost` apiece.
+
+    Bids of positive priority are served best first, passing over units that no longer fit.
+    """
     order = jnp.argsort(-priority, stable=True)
-    cost, wanted = cost[order], priority[order] > 0
+    cost, asked = cost[order], jnp.where(priority > 0, count, 0)[order]
 
-    def room(taken: jax.Array) -> jax.Array:
-        return capacity - jnp.sum(cost, where=taken)
+    def room(granted: jax.Array) -> jax.Array:
+        return capacity - jnp.sum(granted * cost, dtype=jnp.int32)
 
-    def fitting(taken: jax.Array) -> jax.Array:
-        return wanted & ~taken & (cost <= room(taken))
+    def waiting(granted: jax.Array) -> jax.Array:
+        return jnp.where(cost <= room(granted), asked - granted, 0)
 
-    def take_prefix(taken: jax.Array) -> jax.Array:
-        waiting = fitting(taken)
-        return taken | waiting & (jnp.cumsum(cost * waiting) <= room(taken))
+    def serve(granted: jax.Array) -> jax.Array:
+        wanted = waiting(granted)
+        ahead = jnp.cumsum(wanted * cost, dtype=jnp.int32) - wanted * cost
+        return granted + jnp.clip((room(granted) - ahead) // cost, 0, wanted)
 
-    taken = jax.lax.while_loop(lambda t: fitting(t).any(), take_prefix, jnp.zeros_like(wanted))
-    return jnp.zeros_like(taken).at[order].set(taken, unique_indices=True)
-
-
-def best_few(priority: jax.Array, among: jax.Array, count: ArrayLike) -> jax.Array:
-    """Marks the `count` highest priorities of those marked in `among`."""
-    order = jnp.argsort(jnp.where(among, -priority, jnp.inf), stable=True)
-    return among & (jnp.argsort(order) < count)
+    granted = jax.lax.while_loop(lambda g: waiting(g).any(), serve, jnp.zeros_like(asked))
+    return jnp.zeros_like(granted).at[order].set(granted, unique_indices=True)

@@ -1,11 +1,10 @@
 """Float32 guards and running averages shared by every moment."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 # Leaves room to square a gradient and sum millions of the squares in float32.
 LARGEST_GRADIENT = 2.0**50
@@ -34,54 +33,26 @@ def saturate(gradient: jax.Array) -> jax.Array:
     return jnp.where(jnp.isinf(gradient), jnp.nan, bounded)
 
 
+def clean(gradient: jax.Array, limit: ArrayLike = LARGEST_GRADIENT) -> jax.Array:
+    """The gradient in float32, held within `limit`. What is not finite counts as zero."""
+    gradient, bound = widen(gradient), jnp.asarray(limit, jnp.float32)
+    return jnp.where(jnp.isfinite(gradient), jnp.clip(gradient, -bound, bound), 0.0)
+
+
+def narrow(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """`x` in a gradient's dtype. A finite value stays finite."""
+    if dtype == jnp.float16:
+        largest = float(jnp.finfo(jnp.float16).max)
+        x = jnp.clip(x, -largest, largest)
+    return x.astype(dtype)
+
+
 def widen(gradient: jax.Array) -> jax.Array:
     """The gradient in float32; a finite float64 stays finite."""
     if gradient.dtype.itemsize > 4:
         bounded = jnp.clip(gradient, -LARGEST_GRADIENT, LARGEST_GRADIENT)
         gradient = jnp.where(jnp.isfinite(gradient), bounded, gradient)
     return gradient.astype(jnp.float32)
-
-
-def sum_of_squares(x: jax.Array, axes: tuple[int, ...], reader: int) -> jax.Array:
-    """`sum(x * x)` in float32, keeping the reduced axes. `reader` is as in `unshared`."""
-    x = widen(unshared(x, reader))
-    return jnp.sum(x * x, axis=axes, keepdims=True)
-
-
-def unshared(x: jax.Array, reader: int) -> jax.Array:
-    """`x`, with work on it kept apart from equal work by a reader of another number.
-
-    XLA merges equal expressions, then stores what two readers share. For a gradient's square
-    that is a temporary as large as the tensor, which is slower than squaring twice.
-    """
-    for _ in range(reader):
-        x = jax.lax.optimization_barrier(x)
-    return x
-
-
-def inside_loop(index: jax.Array, compute: Callable[[], Any]) -> Any:
-    """`compute()`, in a loop over `index`, for a slice of a whole-tensor expression.
-
-    XLA would hoist the expression out of the loop and store it. It hoists nothing from a branch.
-    """
-    shapes = jax.eval_shape(compute)
-    return jax.lax.cond(index >= 0, compute, lambda: jax.tree.map(jnp.zeros_like, shapes))
-
-
-@jax.jit
-def opaque(value: ArrayLike, runtime: jax.Array) -> jax.Array:
-    """An offset that XLA's CPU back end cannot fold, given any uint32 vector from the state.
-
-    Kernels that differ only in a constant are compiled once each. Given it as an operand, all
-    the layers of a model share one. Neither a sort nor a reduction is fused into its readers.
-    """
-    offset = jnp.asarray(value, jnp.uint32)
-
-    def hidden() -> jax.Array:
-        larger = jnp.sort(runtime | jnp.uint32(2**31))
-        return jax.lax.reduce(larger, offset, jax.lax.min, (0,))
-
-    return jax.lax.platform_dependent(cpu=hidden, default=lambda: offset)
 
 
 def newest_weight(decay: ArrayLike, count: ArrayLike) -> jax.Array:
@@ -103,3 +74,12 @@ def ratio(numerator: ArrayLike, denominator: ArrayLike) -> jax.Array:
 def lift(x: jax.Array, rank: int) -> jax.Array:
     """Adds leading axes of length one up to `rank`."""
     return jax.lax.broadcast_to_rank(x, rank)
+
+
+def pad_axis(x: jax.Array, axis: int, length: int) -> jax.Array:
+    """Extends one axis with zeros."""
+    if x.shape[axis] == length:
+        return x
+    widths = [(0, 0, 0)] * x.ndim
+    widths[axis] = (0, length - x.shape[axis], 0)
+    return jax.lax.pad(x, jnp.zeros((), x.dtype), widths)

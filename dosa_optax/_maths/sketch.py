@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from dosa_optax._maths import hashing
-from dosa_optax._maths.numerics import inside_loop, lift
+from dosa_optax._maths.numerics import lift, pad_axis
 
 Backend = Literal["fold", "scatter"]
 
@@ -40,11 +40,11 @@ def encode(
 
     def scatter_part(index: jax.Array, sketch: jax.Array) -> jax.Array:
         def take() -> jax.Array:
-            split = pad_last(x, parts * part_length).reshape(*x.shape[:-1], parts, part_length)
+            split = pad_axis(x, -1, parts * part_length).reshape(*x.shape[:-1], parts, part_length)
             return jax.lax.dynamic_index_in_dim(split, index, -2, keepdims=False)
 
         hashes = hashing.hash_grid((part_rows, width), seed, index * part_rows)
-        part = transform(inside_loop(index, take)).reshape(*x.shape[:-1], part_rows, width)
+        part = transform(take()).reshape(*x.shape[:-1], part_rows, width)
         values = _apply_sign(part, hashes)
         return sketch.at[..., _bucket(hashes, width)].add(values, mode="promise_in_bounds")
 
@@ -70,7 +70,7 @@ def _fold(
     if spare_rows:
         sketch += jnp.sum(signed(parts * part_rows, spare_rows), axis=-2)
     if leftover:
-        sketch += pad_last(signed(whole_rows, 1, leftover)[..., 0, :], width)
+        sketch += pad_axis(signed(whole_rows, 1, leftover)[..., 0, :], -1, width)
     return sketch
 
 
@@ -99,14 +99,6 @@ def relative_variance(length: int, width: int, backend: Backend) -> float:
         return (length - 1) / width
     rows, longer_columns = divmod(length, width)
     return rows - 1 + longer_columns * (rows + 1) / length
-
-
-def pad_last(x: jax.Array, length: int) -> jax.Array:
-    """Extends the last axis with zeros."""
-    if x.shape[-1] == length:
-        return x
-    widths = [(0, 0, 0)] * (x.ndim - 1) + [(0, length - x.shape[-1], 0)]
-    return jax.lax.pad(x, jnp.zeros((), x.dtype), widths)
 
 
 def _apply_sign(values: jax.Array, hashes: jax.Array) -> jax.Array:

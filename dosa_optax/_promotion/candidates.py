@@ -1,11 +1,12 @@
 """The static set of candidates.
 
-Pages are held by *blocks*. A *unit* is what one promotion serves: a block, or all the blocks of
-a whole-tensor candidate. A *group* is a set of blocks whose probes are pooled into one score.
+Pages are held by *tiles*. A *layer* is a run of tiles with its own probes: a layer of a stack, or
+else a whole tensor. A *group* is the layers that share one score, which is usually just one.
 """
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,39 +14,35 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dosa_optax import _xla
 from dosa_optax._maths.evidence import FOLDS
-from dosa_optax._options import MOMENTUM_SIZES
 from dosa_optax._storage.layout import Layout, Tensor
 from dosa_optax._storage.trees import per_leaf
 
-_PROBES_PER_GROUP = 512
-
 
 class Member(NamedTuple):
-    """A tensor with blocks in the ledger.
+    """A tensor with tiles in the ledger.
 
-    `label` is True to offer its blocks, "" to offer each slice whole, another string to offer
-    it together with the tensors of that label, and None if it is pinned.
+    `label` is True to offer its tiles, "" to offer each layer whole, and any other string to
+    offer it together with the tensors of that label.
     """
 
     tensor: Tensor
-    label: bool | str | None
+    label: bool | str
+    tiling: Any = None
 
     @property
-    def pinned(self) -> tuple[int, int]:
-        """The pages of `v` and of momentum that each of its blocks holds for good."""
-        pins = self.tensor.pins
-        return 4 * ("v" in pins), sum(MOMENTUM_SIZES.get(pin, 0) for pin in pins)
+    def layer_shape(self) -> tuple[int, ...]:
+        return self.tensor.shape[self.tiling.layers > 1 :]
 
 
 class Group(NamedTuple):
     name: str
-    blocks: list[int]
+    layers: list[int]
     whole: bool
 
 
 def members_of(layout: Layout, candidates: Any, params: Any) -> tuple[Member, ...]:
-    """Candidates first, then pinned tensors: probes cover a prefix of the ledger."""
     if isinstance(candidates, str):
         labels: list[Any] = [True if candidates == "blocks" else ""] * len(layout.tensors)
     else:
@@ -55,114 +52,93 @@ def members_of(layout: Layout, candidates: Any, params: Any) -> tuple[Member, ..
         if not any(labels):
             raise ValueError("`Promotion.candidates` matches no parameter. Correct its pattern.")
         labels = [label if isinstance(label, str) else bool(label) for label in labels]
-    free = [t for t in layout.upgradable if not t.pins and labels[t.index] is not False]
-    return (
-        *(Member(tensor, labels[tensor.index]) for tensor in free),
-        *(Member(tensor, None) for tensor in layout.upgradable if tensor.pins),
-    )
+    chosen = (tensor for tensor in layout.unpinned if labels[tensor.index] is not False)
+    return tuple(Member(tensor, labels[tensor.index], layout.tiling(tensor)) for tensor in chosen)
 
 
 @dataclasses.dataclass(frozen=True)
 class Candidates:
-    """`probes` counts the coordinates sampled in each stripe of a block."""
+    """`probes` counts the coordinates sampled in each layer, a multiple of `FOLDS`."""
 
     members: tuple[Member, ...]
     probes: int
 
+    @functools.cached_property
+    def first_tiles(self) -> np.ndarray:
+        """Where each member's tiles begin, then their total."""
+        return np.cumsum([0, *(member.tiling.tiles for member in self.members)], dtype=np.int32)
+
     @property
-    def free(self) -> list[Tensor]:
-        return [member.tensor for member in self.members if member.label is not None]
+    def tiles(self) -> int:
+        return int(self.first_tiles[-1])
 
     @functools.cached_property
-    def starts(self) -> dict[int, int]:
-        """The first block of each member, by tensor index."""
-        counts = [member.tensor.tiling.blocks for member in self.members]
-        firsts = np.cumsum([0, *counts]).tolist()
-        return {m.tensor.index: first for m, first in zip(self.members, firsts, strict=False)}
+    def layer_shapes(self) -> list[tuple[int, ...]]:
+        return [m.layer_shape for m in self.members for _ in range(m.tiling.layers)]
 
     @functools.cached_property
-    def pinned(self) -> np.ndarray:
-        """`[blocks, 2]` pinned page counts."""
-        counts = [member.tensor.tiling.blocks for member in self.members]
-        pages = np.array([member.pinned for member in self.members], np.int32).reshape(-1, 2)
-        return np.repeat(pages, counts, axis=0)
+    def layer_sizes(self) -> np.ndarray:
+        """As floats: their sums pass 2**31."""
+        return np.array([math.prod(shape) for shape in self.layer_shapes], np.float32)
 
     @functools.cached_property
-    def lengths(self) -> np.ndarray:
-        """Elements in one stripe of each unpinned block."""
-        return _join([tensor.tiling.block_lengths() for tensor in self.free])
+    def layer_tiles(self) -> np.ndarray:
+        tilings = [member.tiling for member in self.members]
+        counts = np.array([tiling.tiles // tiling.layers for tiling in tilings], np.int32)
+        return np.repeat(counts, [tiling.layers for tiling in tilings])
 
     @functools.cached_property
-    def sizes(self) -> np.ndarray:
-        """Elements of every block over all stripes, as floats: their sums pass 2**31."""
-        tilings = [member.tensor.tiling for member in self.members]
-        return _join([t.block_lengths() * np.prod(t.stripes) for t in tilings]).astype(np.float32)
+    def layer_edges(self) -> np.ndarray:
+        """Where each layer's tiles begin, then their total."""
+        return np.cumsum([0, *self.layer_tiles], dtype=np.int32)
 
     @functools.cached_property
     def groups(self) -> list[Group]:
         groups: dict[Any, Group] = {}
-        for tensor, label in self.members:
-            tiling = tensor.tiling
-            blocks = self.starts[tensor.index] + np.arange(tiling.blocks).reshape(tiling.slices, -1)
+        layers = [(m, k) for m in self.members for k in range(m.tiling.layers)]
+        for layer, ((tensor, label, tiling), place) in enumerate(layers):
             if isinstance(label, str) and label:
-                groups.setdefault(label, Group(label, [], True)).blocks.extend(blocks.ravel())
-            elif label is not None:
-                probes = tiling.blocks_per_slice * self.probes * int(np.prod(tiling.stripes))
-                parts = np.clip(probes // _PROBES_PER_GROUP, 1, tiling.blocks_per_slice)
-                for layer, in_layer in enumerate(blocks):
-                    runs = np.array_split(in_layer, parts if label else 1)
-                    for part, run in enumerate(runs):
-                        name = tensor.name + (f"[{layer}]" if tiling.slices > 1 else "")
-                        name += f" part {part + 1}/{len(runs)}" if len(runs) > 1 else ""
-                        groups[tensor.index, layer, part] = Group(name, list(run), not label)
+                groups.setdefault(label, Group(label, [], True)).layers.append(layer)
+            else:
+                name = tensor.name + (f"[{place}]" if tiling.layers > 1 else "")
+                groups[layer] = Group(name, [layer], not label)
         return list(groups.values())
 
     @functools.cached_property
-    def group_of_block(self) -> np.ndarray:
-        return _owners([group.blocks for group in self.groups])
+    def group_of_layer(self) -> np.ndarray:
+        owners = np.zeros(len(self.layer_shapes), np.int32)
+        for owner, group in enumerate(self.groups):
+            owners[group.layers] = owner
+        return owners
 
-    @functools.cached_property
-    def unit_of_block(self) -> np.ndarray:
-        units = [[g.blocks] if g.whole else [[block] for block in g.blocks] for g in self.groups]
-        return _owners([unit for of_group in units for unit in of_group])
+    def group_totals(self, per_layer: np.ndarray) -> np.ndarray:
+        return np.bincount(self.group_of_layer, per_layer).astype(per_layer.dtype)
 
-    @functools.cached_property
-    def group_sizes(self) -> np.ndarray:
-        return self.total_by(self.group_of_block)
+    def layer_sums(self, per_tile: jax.Array) -> jax.Array:
+        return jnp.diff(_xla.sums_before(per_tile)[self.layer_edges], axis=0)
 
-    def total_by(self, owner_of_block: np.ndarray) -> np.ndarray:
-        """Elements of each group or unit."""
-        return np.bincount(owner_of_block, self.sizes[: len(owner_of_block)]).astype(np.float32)
+    def layer_shares(self, per_tile: jax.Array) -> jax.Array:
+        """The share of each layer's tiles that are marked."""
+        return self.layer_sums(per_tile) / self.layer_tiles.astype(np.float32)
 
-    def group_sums(self, per_block: jax.Array) -> jax.Array:
+    def group_sums(self, per_layer: jax.Array) -> jax.Array:
         """Sums the leading axis by group. A gather, unlike a scatter, adds in a fixed order."""
-        table = np.full((len(self.groups), max(len(g.blocks) for g in self.groups)), 2**31 - 1)
+        if len(self.groups) == len(per_layer):
+            return per_layer
+        table = np.full((len(self.groups), max(len(g.layers) for g in self.groups)), 2**31 - 1)
         for row, group in zip(table, self.groups, strict=True):
-            row[: len(group.blocks)] = group.blocks
-        return per_block.at[table.astype(np.int32)].get(mode="fill", fill_value=0).sum(axis=1)
+            row[: len(group.layers)] = group.layers
+        taken = per_layer.at[table.astype(np.int32)].get(mode="fill", fill_value=0)
+        return taken.sum(axis=1, dtype=per_layer.dtype)
 
     def fold_sums(self, terms: Sequence[jax.Array], weights: jax.Array) -> jax.Array:
         """`[terms, groups, FOLDS]`: estimates of each term's sum, split for the jackknife."""
-        stacked = jnp.stack(terms, axis=-2)
-        by_probe = stacked.sum(axis=tuple(range(stacked.ndim - 3))) * weights[:, None, :]
-        folds = jax.nn.one_hot(jnp.arange(weights.size).reshape(weights.shape) % FOLDS, FOLDS)
-        by_block = jnp.matmul(by_probe, folds.astype(jnp.float32), precision="highest")
-        return self.group_sums(by_block).swapaxes(0, 1)
+        weighted = jnp.stack(terms, axis=1) * weights[:, None, :]
+        by_layer = weighted.reshape(*weighted.shape[:2], -1, FOLDS).sum(axis=2)
+        return self.group_sums(by_layer).swapaxes(0, 1)
 
     @functools.cached_property
     def unsampled(self) -> np.ndarray:
         """The finite-population factor of each group's standard errors: 0 if all is probed."""
-        probed = np.bincount(self.group_of_block, np.minimum(self.lengths, self.probes))
-        share = probed / np.bincount(self.group_of_block, self.lengths)
-        return np.sqrt(1 - share).astype(np.float32)
-
-
-def _join(arrays: list[np.ndarray]) -> np.ndarray:
-    return np.concatenate(arrays) if arrays else np.zeros(0, np.int64)
-
-
-def _owners(sets: list[list[int]]) -> np.ndarray:
-    owners = np.zeros(sum(map(len, sets)), np.int32)
-    for owner, blocks in enumerate(sets):
-        owners[blocks] = owner
-    return owners
+        probed = self.group_totals(np.minimum(self.layer_sizes, np.float32(self.probes)))
+        return np.sqrt(1 - probed / self.group_totals(self.layer_sizes))

@@ -1,134 +1,130 @@
 """The shape of `lcb_select`'s state: how an allowance becomes probes, a ledger and a pool."""
 
 import dataclasses
-import math
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 
 from dosa_optax._checks import require_number
-from dosa_optax._maths.numerics import opaque
+from dosa_optax._maths.evidence import FOLDS
+from dosa_optax._maths.momentum import FORMATS
+from dosa_optax._maths.tiers import MOMENTUM, TIERS, Tier
 from dosa_optax._options import Promotion
 from dosa_optax._promotion import horizon, one_step
 from dosa_optax._promotion.candidates import Candidates, members_of
-from dosa_optax._promotion.decision import record_slots, tier_ladder
-from dosa_optax._promotion.rules import Rules
+from dosa_optax._promotion.decision import Ladder, record_slots
+from dosa_optax._promotion.rules import Rules, Scoring
 from dosa_optax._storage import pool as pools
-from dosa_optax._storage.blueprint import Blueprint, total_bytes
-from dosa_optax._storage.layout import Layout, Tensor
+from dosa_optax._storage.blueprint import Blueprint, Slot, total_bytes
+from dosa_optax._storage.layout import Layout
 
-_PROBE_SHARE = 1 / 16
-_FEWEST_PROBES, _MOST_PROBES = 8, 256
+_PROBE_SHARE = 1 / 20
+_MOST_PROBES = 512
 
 
 class SelectState(NamedTuple):
-    """Parts that the budget or the options leave unused are None."""
+    """Parts that the budget or the options leave unused are None.
+
+    `observed` counts the steps that the probes have seen.
+    """
 
     blueprint: "SelectBlueprint"
-    header: Any
+    header: jax.Array
     pool: Any
     ledger: Any
     probes: Any
     record: Any
-
-    def window(self, tensor: Tensor) -> pools.Ledger | None:
-        """A tensor's part of the ledger, if it has one."""
-        start = self.blueprint.candidates.starts.get(tensor.index)
-        if start is None:
-            return None
-        return self.ledger.window(opaque(start, self.header), tensor.tiling.blocks)
-
-    def moments(self, tensor: Tensor, block: jax.Array | None = None) -> pools.Moments | None:
-        """A tensor's pooled moments in its own shape, or those of one of its blocks."""
-        window, tiling = self.window(tensor), tensor.tiling
-        if window is None:
-            return None
-        if block is not None:
-            return pools.read(self.pool, window.window(block, 1), tiling.span)
-        return jax.tree.map(tiling.from_blocks, pools.read(self.pool, window, tiling.span))
+    observed: Any = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class SelectBlueprint(Blueprint):
-    """`fixed_gains` has a gain per parameter for each free tensor and tier, or is empty."""
+    """The pool and its candidates.
 
-    rules: Rules
-    candidates: Candidates
-    pages: int
-    fixed_gains: tuple[tuple[float, ...], ...]
+    Attributes:
+      momentum: the dense format that the tiers improve on.
+      labels: the index and label of each tensor that is offered, even if there is no pool.
+      fixed_gains: a gain per parameter for each member and tier, or empty.
+    """
+
+    allowance: int
+    scoring: Scoring
+    momentum: str | None
+    labels: tuple[tuple[int, bool | str], ...]
+    tiers: tuple[Tier, ...] = ()
+    candidates: Candidates = dataclasses.field(default_factory=lambda: Candidates((), 0))
+    pages: int = 0
+    fixed_gains: tuple[tuple[float, ...], ...] = ()
 
     def identity(self) -> list[Any]:
         if not self.pages:
             return ["select"]
-        rules = self.rules
-        members = [[m.tensor.index, m.label, m.pinned] for m in self.candidates.members]
-        scoring = [rules.score, rules.tiers, rules.directions, rules.gradients, rules.seed]
-        return ["select", members, self.candidates.probes, self.pages, scoring]
+        scoring = self.scoring._replace(radius="")
+        return ["select", self.labels, self.candidates.probes, self.pages, self.tiers, scoring]
 
     @property
-    def has_v(self) -> bool:
-        offered = bool(self.candidates.free) and "v" in self.rules.tiers
-        return offered or bool(self.candidates.pinned[:, 0].any())
+    def ladder(self) -> Ladder:
+        return Ladder.of(self.tiers)
 
     @property
-    def momentum_sizes(self) -> tuple[int, ...]:
-        offered = self.rules.momentum_sizes if self.candidates.free else ()
-        return tuple(sorted({*offered, *self.candidates.pinned[:, 1].tolist()} - {0}))
+    def page_bytes(self) -> int:
+        return self.layout.page_size * pools.plane_bytes(self.tiers) if self.tiers else 0
 
     def probe_slots(self) -> Any:
         candidates = self.candidates
-        shape = self.layout, len(candidates.lengths), candidates.probes, len(candidates.groups)
-        if not candidates.free or self.rules.score == "fixed":
+        shape = len(candidates.layer_shapes), candidates.probes, len(candidates.groups)
+        if self.scoring.score == "fixed":
             return None
-        if self.rules.score == "horizon":
+        if self.scoring.score == "horizon":
             return horizon.slots(*shape)
-        return one_step.slots(*shape, self.rules)
+        return one_step.slots(*shape, self.scoring)
 
-    def slots(self) -> SelectState:
+    def design(self) -> SelectState:
         if not self.candidates.members:
-            return SelectState(self, self.header, None, None, None, None)
-        groups = len(self.candidates.groups)
-        return SelectState(
-            self,
-            self.header,
-            pools.pool_slot(self.layout, self.pages),
-            pools.ledger_slots(self.layout, self.candidates.pinned),
-            self.probe_slots(),
-            record_slots(groups, len(self.rules.tiers)) if groups else None,
-        )
+            return SelectState._make([self, self.header, *[None] * 5])
+        pool = pools.pool_slot(self.layout, self.pages, self.tiers)
+        ledger = pools.ledger_slots(self.candidates.tiles, self.tiers)
+        record = record_slots(len(self.candidates.groups), len(self.tiers))
+        parts = pool, ledger, self.probe_slots(), record, Slot((), jnp.int32)
+        return SelectState._make([self, self.header, *parts])
 
 
 def design_pool(
-    layout: Layout, params: Any, allowance: int, rules: Rules, promotion: Promotion
+    layout: Layout,
+    params: Any,
+    allowance: int,
+    rules: Rules,
+    promotion: Promotion,
+    momentum: str | None,
 ) -> SelectBlueprint:
-    """The largest pool that fits. If no promotion would, the least that the pins need."""
-    members = members_of(layout, promotion.candidates, params)
-    pinned_only = Candidates(tuple(member for member in members if member.label is None), 0)
-    pinned_pages = int(pinned_only.pinned.sum())
-    least = SelectBlueprint(layout, rules, pinned_only, pinned_pages, ())
-    if len(pinned_only.members) == len(members):
+    """The largest pool that fits beside what is pinned, or none if no promotion would."""
+    candidates = Candidates(members_of(layout, promotion.candidates, params), FOLDS)
+    labels = tuple((member.tensor.index, member.label) for member in candidates.members)
+    least = SelectBlueprint(layout, allowance, rules.scoring, momentum, labels)
+    room = allowance - layout.pinned_bytes
+    if not candidates.members:
         return least
-
-    full = dataclasses.replace(least, candidates=Candidates(members, 1), pages=0)
+    offered = _offered(rules, momentum, room / (candidates.tiles * layout.page_size))
+    full = dataclasses.replace(least, tiers=offered, candidates=candidates)
     if callable(promotion.score):
-        gains = [[promotion.score(t.name, k) for k in rules.tiers] for t in full.candidates.free]
+        tensors = [member.tensor for member in candidates.members]
+        gains = [[promotion.score(t.name, tier.name) for tier in offered] for t in tensors]
         for gain in jax.tree.leaves(gains, is_leaf=lambda x: x is None):
             require_number("The result of Promotion.score", gain, "(-inf, inf)")
         full = dataclasses.replace(full, fixed_gains=tuple(tuple(map(float, g)) for g in gains))
     else:
-        probes = _probes_per_stripe(full, allowance - least.nbytes, promotion.probes)
-        full = dataclasses.replace(full, candidates=Candidates(members, probes))
+        probes = _probes_per_layer(full, room, promotion.probes)
+        full = dataclasses.replace(full, candidates=Candidates(candidates.members, probes))
 
-    added = tier_ladder(rules)[2]
-    useful = pinned_pages + len(full.candidates.lengths) * int(added.sum())
-    pages = min((allowance - full.nbytes) // layout.page_bytes, useful)
-    if pages - pinned_pages >= added.min():
+    added = full.ladder.added
+    pages = min((room - full.nbytes) // full.page_bytes, candidates.tiles * int(added.sum()))
+    if pages >= added.min():
         return dataclasses.replace(full, pages=pages)
     by_budget = dataclasses.replace(promotion, probes=None)
     if (
         promotion.probes
-        and design_pool(layout, params, allowance, rules, by_budget).candidates.free
+        and design_pool(layout, params, allowance, rules, by_budget, momentum).pages
     ):
         raise ValueError(
             f"`Promotion.probes={promotion.probes}` leaves no room for a pool. Ask for fewer, "
@@ -137,11 +133,32 @@ def design_pool(
     return least
 
 
-def _probes_per_stripe(with_one_probe: SelectBlueprint, allowance: int, asked: int | None) -> int:
-    stripes = math.prod(with_one_probe.layout.stripes)
-    longest = int(np.max(with_one_probe.candidates.lengths))
-    if asked is None:
-        affordable = int(allowance * _PROBE_SHARE) // total_bytes(with_one_probe.probe_slots())
-        most = min(_MOST_PROBES // stripes, longest // 16)
-        return max(min(affordable, most), _FEWEST_PROBES // stripes, 1)
-    return min(-(-int(asked) // stripes), longest)
+def _offered(rules: Rules, momentum: str | None, room: float) -> tuple[Tier, ...]:
+    """The tiers. `room` is in bytes for each element of the candidates."""
+
+    def improves(tier: Tier) -> bool:
+        return not momentum or tier.moment != MOMENTUM or 8 * tier.nbytes > FORMATS[momentum].bits
+
+    if rules.tiers:
+        if useless := [name for name in rules.tiers if not improves(TIERS[name])]:
+            raise ValueError(
+                f"`Promotion.tiers` offers {useless[0]!r}, which is no wider than "
+                f"momentum={momentum!r}. Leave it out, or narrow `momentum`."
+            )
+        return tuple(TIERS[name] for name in rules.tiers)
+    if not momentum:
+        return tuple(tier for tier in TIERS.values() if tier.name != "v16")
+    # Each tier costs every tensor a loop, so 32 bits are offered only once 16 cannot fill the pool.
+    wider = [tier for tier in TIERS.values() if improves(tier) and tier.nbytes > 1]
+    narrow = [tier for tier in wider if tier.nbytes == 2]
+    return tuple(narrow if room <= 2 * len(narrow) else wider)
+
+
+def _probes_per_layer(with_fewest: SelectBlueprint, room: int, per_tile: int | None) -> int:
+    candidates = with_fewest.candidates
+    largest = int(candidates.layer_sizes.max())
+    if per_tile is not None:
+        asked = min(int(per_tile) * candidates.tiles // len(candidates.layer_shapes), largest)
+        return -(-asked // FOLDS) * FOLDS
+    affordable = int(room * _PROBE_SHARE) // total_bytes(with_fewest.probe_slots())
+    return FOLDS * max(min(affordable, min(_MOST_PROBES, largest // 16) // FOLDS), 1)

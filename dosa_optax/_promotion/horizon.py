@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from dosa_optax._maths import evidence, scores, words
+from dosa_optax._maths import evidence, scores, tiers
 from dosa_optax._maths.lcb import Bounds
+from dosa_optax._maths.momentum import FORMATS
 from dosa_optax._maths.numerics import TINY, Hyperparameters, mix, newest_weight, ratio
+from dosa_optax._maths.tiers import MOMENTUM, Tier, V
 from dosa_optax._promotion.sampling import Sampler
-from dosa_optax._storage.blueprint import Slot, striped
-from dosa_optax._storage.layout import Layout
+from dosa_optax._storage.blueprint import Slot
 from dosa_optax._storage.pool import Ledger
 
 # Scores follow the last 50 steps or so, which lets pages move when the problem changes.
@@ -22,6 +23,7 @@ _RECENT_DECAY = 0.98
 # The pool is paid for, so momentum is worth a little even where nothing oscillates.
 _MOMENTUM_PRIOR = 0.02
 _REMEMBERED_DECAY = 0.999
+_LEAST_SHARE = 1e-7
 
 
 class HorizonProbes(NamedTuple):
@@ -39,8 +41,8 @@ class HorizonProbes(NamedTuple):
     remembered: Any
 
 
-def slots(layout: Layout, blocks: int, probes: int, groups: int) -> HorizonProbes:
-    single, half = (striped(layout, blocks, probes, dtype=d) for d in (jnp.float32, jnp.bfloat16))
+def slots(layers: int, probes: int, groups: int) -> HorizonProbes:
+    single, half = (Slot((layers, probes), d) for d in (jnp.float32, jnp.bfloat16))
     return HorizonProbes(single, single, single, half, half, Slot((groups,)))
 
 
@@ -65,8 +67,13 @@ def assess(
     ledger: Ledger,
     hyper: Hyperparameters,
     count: jax.Array,
+    offered: tuple[Tier, ...],
+    dense: str | None,
 ) -> tuple[Bounds, jax.Array]:
-    """`[groups, tiers]` bounds on the gain, and the new `remembered`."""
+    """`[groups, tiers]` bounds on the gain, and the new `remembered`.
+
+    A tier's gain is over the one before it. `dense` is the momentum that all tensors have.
+    """
     candidates, rules = sampler.candidates, sampler.rules
     anchor, exact = hyper.denominator(anchor_root), hyper.denominator(jnp.sqrt(probes.v))
     square = probes.recent_square
@@ -78,29 +85,37 @@ def assess(
     slack, oscillating, *logs = (Bounds.around(*pair) for pair in zip(values, radii, strict=True))
     anchor_bound, exact_bound, slow_bound = (Bounds(*map(jnp.exp, log)) for log in logs)
 
-    gains = []
-    if "v" in rules.tiers:
-        # Noise in a young `v` looks like slack: 1 / (4 t) of the bound for normal gradients.
-        bias = newest_weight(hyper.b2, count) / 4
-        gains.append(_product(Bounds(*(share - bias for share in slack)), anchor_bound))
-
-    blocks = len(candidates.lengths)
-    holding = candidates.group_sums(ledger.held[:blocks, 1].clip(max=1))
+    holding = candidates.group_sums(candidates.layer_sums(ledger.planes[:, MOMENTUM] > 0))
     kept = probes.remembered * _REMEMBERED_DECAY**rules.interval * (holding > 0)
-    remembered = jnp.maximum(kept, oscillating.score)
-    if rules.momentum_sizes:
+
+    def without(noise: jax.Array) -> Bounds:
+        """What goes with rounding noise of this variance, relative to the gradient's."""
+        share = jnp.maximum(1 - jax.lax.rsqrt(1 + noise), _LEAST_SHARE)
+        return Bounds(*(share * bound for bound in exact_bound))
+
+    def gain(tier: Tier, narrower: Tier | None) -> Bounds:
+        if tier.moment == V:
+            # Noise in a young `v` looks like slack: 1 / (4 t) of the bound for normal gradients.
+            bias = newest_weight(hyper.b2, count) / 4
+            exact_v = _product(Bounds(*(share - bias for share in slack)), anchor_bound)
+            return without(jnp.float32(0)) if narrower else exact_v
+        # Rounding momentum acts like gradient noise 1 / (1 - b1) times as large.
+        if narrower:
+            peak = jnp.ones_like(kept)
+            if ledger.peak is not None:
+                peaks = candidates.group_sums(candidates.layer_sums(ledger.peak))
+                peak = jnp.where(holding > 0, ratio(peaks, holding), 1.0)
+            return without(tiers.rounding_variance(narrower.nbytes, peak) / (1 - hyper.b1) ** 2)
+        if dense:
+            # Momentum of white noise has `(1 - b1) / (1 + b1)` of its mean square.
+            return without(FORMATS[dense].relative_noise() / (1 - hyper.b1**2))
         shares = Bounds(*(scores.damping_gain(share) + _MOMENTUM_PRIOR for share in oscillating))
         momentum = _product(shares, exact_bound)
         earned = (scores.damping_gain(kept) + _MOMENTUM_PRIOR) * slow_bound.score * (holding > 0)
-        gains.append(momentum._replace(upper=jnp.maximum(momentum.upper, earned)))
+        return momentum._replace(upper=jnp.maximum(momentum.upper, earned))
 
-        peaks = ledger.peak.reshape(-1, len(ledger.held)).max(axis=0)[:blocks]
-        peak = jnp.where(holding > 0, ratio(candidates.group_sums(peaks), holding), 1.0)
-        for narrower in rules.momentum_sizes[:-1]:
-            # Rounding momentum acts like gradient noise 1 / (1 - b1) times as large.
-            noise = words.rounding_variance(narrower, peak) / (1 - hyper.b1) ** 2
-            share = 1 - jax.lax.rsqrt(1 + noise)
-            gains.append(Bounds(*(jnp.maximum(share, 1e-7) * bound for bound in exact_bound)))
+    gains = [gain(tier, tiers.narrower(tier, offered)) for tier in offered]
+    remembered = jnp.maximum(kept, oscillating.score)
     silent = sums[2].sum(axis=-1) == 0
     bounds = (jnp.stack(parts, axis=1) for parts in zip(*gains, strict=True))
     return Bounds(*(jnp.where(silent[:, None], 0.0, bound) for bound in bounds)), remembered

@@ -14,11 +14,10 @@ from dosa_optax._maths import evidence, radii, scores
 from dosa_optax._maths.blend import blend
 from dosa_optax._maths.evidence import Series
 from dosa_optax._maths.lcb import Bounds
-from dosa_optax._maths.numerics import Hyperparameters, lift, mix, newest_weight, ratio
-from dosa_optax._promotion.rules import Rules
+from dosa_optax._maths.numerics import Hyperparameters, mix, newest_weight, ratio
+from dosa_optax._promotion.rules import Scoring
 from dosa_optax._promotion.sampling import Sampler
-from dosa_optax._storage.blueprint import Slot, striped
-from dosa_optax._storage.layout import Layout
+from dosa_optax._storage.blueprint import Slot
 
 _DECAY = 0.98
 
@@ -61,8 +60,8 @@ class OneStepProbes(NamedTuple):
     batches: Any
 
 
-def slots(layout: Layout, blocks: int, probes: int, groups: int, rules: Rules) -> OneStepProbes:
-    probe, scalar, per_group = striped(layout, blocks, probes), Slot(()), Slot((groups,))
+def slots(layers: int, probes: int, groups: int, rules: Scoring) -> OneStepProbes:
+    probe, scalar, per_group = Slot((layers, probes)), Slot(()), Slot((groups,))
     averaged = rules.gradients == "next" and rules.radius == "empirical"
     return OneStepProbes(
         m=probe,
@@ -120,7 +119,7 @@ def freeze(
     fresh: Batches,
     grad: jax.Array,
     anchor_root: jax.Array,
-    decoded: tuple[jax.Array, jax.Array] | None,
+    decoded: list[jax.Array],
     has_v: jax.Array,
     hyper: Hyperparameters,
     count: jax.Array,
@@ -134,13 +133,13 @@ def freeze(
         return m / anchor - m / hyper.denominator(jnp.sqrt(v))
 
     exact = direction(m, v)
-    if decoded is None:
+    if not decoded:
         probes = probes._replace(direction=exact)
     else:
         sketched = direction(decoded[0], blend(anchor_root**2, decoded[1], alpha=1.0))
         probes = probes._replace(direction=sketched, true_direction=exact)
 
-    in_use = jnp.where(lift(has_v[:, None], v.ndim), hyper.denominator(jnp.sqrt(v)), anchor)
+    in_use = jnp.where(has_v[:, None], hyper.denominator(jnp.sqrt(v)), anchor)
     step, scored = -grad / in_use, fresh.count > 0
     return probes._replace(
         m=m,
@@ -202,7 +201,7 @@ def _paper_radius(
     smoothness = _smoothness(probes, sampler, fresh)
     secant_noise = radii.smoothness_deviation(
         sigma,
-        int(candidates.group_sizes.sum()),
+        int(candidates.layer_sizes.sum()),
         jnp.minimum(fresh.count, probes.previous_batches),
         _norm(sampler, probes.displacement, -z),
         delta,

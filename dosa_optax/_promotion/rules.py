@@ -1,14 +1,26 @@
 """`Promotion` and `radius`, checked against each other and with defaults filled in."""
 
 import dataclasses
+from typing import NamedTuple
 
 from dosa_optax._checks import require_choice, require_options
-from dosa_optax._options import MOMENTUM_SIZES, TIERS, Promotion
+from dosa_optax._maths.tiers import TIERS, V
+from dosa_optax._options import Promotion
+
+
+class Scoring(NamedTuple):
+    """The rules that shape the state, and so ride in it. The others may change at any step."""
+
+    score: str
+    radius: str
+    directions: str
+    gradients: str
+    seed: int
 
 
 @dataclasses.dataclass(frozen=True)
 class Rules:
-    """Plain values only, so that they can ride in the state. `score` may be `"fixed"`."""
+    """Plain values only. `score` may be `"fixed"`, and `tiers` is empty if the budget chooses."""
 
     score: str
     radius: str
@@ -26,8 +38,8 @@ class Rules:
     seed: int
 
     @property
-    def momentum_sizes(self) -> tuple[int, ...]:
-        return tuple(MOMENTUM_SIZES[tier] for tier in self.tiers if tier != "v")
+    def scoring(self) -> Scoring:
+        return Scoring(self.score, self.radius, self.directions, self.gradients, int(self.seed))
 
     @classmethod
     def resolve(cls, promotion: Promotion | None, radius: str) -> "Rules":
@@ -50,11 +62,12 @@ class Rules:
         if given.sigma is not None and radius != "paper":
             raise ValueError("`Promotion.sigma` is only read with radius='paper'.")
         one_step = score == "one_step"
-        tiers = tuple(t for t in TIERS if t in (given.tiers or (("v",) if one_step else TIERS)))
-        if one_step and tiers != ("v",):
+        tiers = tuple(t for t in TIERS if t in (given.tiers or ("v",) * one_step))
+        if one_step and (len(tiers) > 1 or TIERS[tiers[0]].moment != V):
             raise ValueError(
                 "The one-step score favours momentum merely because its steps are shorter, so "
-                "`Promotion.tiers` must be ('v',) with it. Use score='horizon' for momentum."
+                "`Promotion.tiers` must be ('v',) or ('v16',) with it. Use score='horizon' for "
+                "momentum."
             )
         values = {f.name: getattr(given, f.name, None) for f in dataclasses.fields(cls)}
         values |= {"score": score, "radius": radius, "tiers": tiers}

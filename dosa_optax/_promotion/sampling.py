@@ -2,46 +2,46 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
 
 from dosa_optax._maths import hashing
-from dosa_optax._maths.anchors import View
-from dosa_optax._maths.numerics import opaque
-from dosa_optax._promotion.candidates import Candidates
+from dosa_optax._promotion.candidates import Candidates, Member
 from dosa_optax._promotion.rules import Rules
 from dosa_optax._storage import probes
-from dosa_optax._storage.layout import Tensor
+
+
+def sample(member: Member, first_tile: ArrayLike, count: int, seed: int, arrays: Any) -> Any:
+    """`[layers, count]` values from each of a tree of arrays that broadcast to this member."""
+    numbers = np.uint32(seed), first_tile
+    return _sample(member.tensor.shape, member.tiling.layers, count, numbers, arrays)
+
+
+def sample_all(candidates: Candidates, seed: int, arrays: dict[int, Any]) -> Any:
+    """`[layers, probes]` values from each member's tree of arrays, given by tensor index."""
+    pairs = zip(candidates.members, candidates.first_tiles, strict=False)
+    parts = (
+        sample(m, first, candidates.probes, seed, arrays[m.tensor.index]) for m, first in pairs
+    )
+    return jax.tree.map(lambda *layers: jnp.concatenate(layers), *parts)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _sample(shape: tuple[int, ...], layers: int, count: int, numbers: Any, arrays: Any) -> Any:
+    return jax.tree.map(probes.view(shape, layers, count, hashing.derive_seed(*numbers)), arrays)
 
 
 @dataclasses.dataclass(frozen=True)
 class Sampler:
-    """Reads `[*stripes, blocks, probes]` values. `weights` scale their sums up to the blocks."""
+    """Scales sums over `[layers, probes]` values up to the groups."""
 
     candidates: Candidates
     rules: Rules
-    offsets: jax.Array
-    weights: jax.Array
-    header: jax.Array
-
-    @classmethod
-    def of(cls, state: Any) -> "Sampler":
-        """The sampler for a state of `lcb_select`."""
-        candidates, rules = state.blueprint.candidates, state.blueprint.rules
-        seed = hashing.derive_seed(rules.seed)
-        offsets, weights = probes.positions(candidates.lengths, candidates.probes, seed)
-        return cls(candidates, rules, offsets, weights, state.header)
-
-    def __call__(self, read: Callable[[Tensor, View], jax.Array]) -> jax.Array:
-        parts = []
-        for tensor in self.candidates.free:
-            start = opaque(self.candidates.starts[tensor.index], self.header)
-            offsets = jax.lax.dynamic_slice_in_dim(self.offsets, start, tensor.tiling.blocks)
-            parts.append(read(tensor, functools.partial(probes.sample, tensor.tiling, offsets)))
-        return jnp.concatenate(parts, axis=-2)
 
     def fold_sums(self, *terms: jax.Array) -> jax.Array:
-        return self.candidates.fold_sums(terms, self.weights)
+        weights = probes.weights(self.candidates.layer_shapes, self.candidates.probes)
+        return self.candidates.fold_sums(terms, weights)

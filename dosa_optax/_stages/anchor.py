@@ -1,73 +1,84 @@
-"""Stage 1: a cheap second moment for large tensors, and dense AdamW state for the rest."""
+"""Stage 1: a cheap second moment for large tensors, and Adam's for the rest."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from dosa_optax import _checks
-from dosa_optax._maths import anchors, hashing
-from dosa_optax._maths.numerics import Hyperparameters, mix, newest_weight, saturate
+from dosa_optax._maths import anchors
+from dosa_optax._maths.momentum import FORMATS
+from dosa_optax._maths.numerics import Hyperparameters
 from dosa_optax._options import Mask, Pins, Sharding
-from dosa_optax._stages.carrier import Handoff, UnfinishedDosaUpdate, advance, rebox
-from dosa_optax._storage import placement
-from dosa_optax._storage.blueprint import Blueprint, Slot
+from dosa_optax._stages import plumbing, second_moment
+from dosa_optax._stages.handoff import Handoff, Settings, Source, UnfinishedDosaUpdate
+from dosa_optax._storage.blueprint import Blueprint, PerTensor, Slot, beside, placeholder
 from dosa_optax._storage.layout import Hints, Layout, Tensor
 
 _DEFAULT_B2 = 0.999
 _SMALLEST_EPS = 1e-18
-_JOINED_SIZE = 2**14
+_LARGEST_RANK = 256
+_MOST_COUNTED = 2**30
 
 
 class AnchorState(NamedTuple):
-    """`mu` and `nu` are Adam's, for exact tensors. `finite` is False once a gradient was not."""
+    """The second moments.
+
+    Attributes:
+      not_finite: how many gradient elements were NaN or infinite, and so counted as zero.
+      nu: like the parameters. Adam's for an exact tensor, or else the anchor's first array.
+      factors: at each compressed parameter's path, a tuple of the anchor's other arrays.
+    """
 
     blueprint: "AnchorBlueprint"
-    header: Any
-    count: Any
-    finite: Any
-    mu: Any
+    header: jax.Array
+    count: jax.Array  # type: ignore[assignment]
+    not_finite: jax.Array
     nu: Any
-    anchors: Any
+    factors: Any
+    # Only so that a pickle of format 1, which had seven fields, loads for `migrate`.
+    unused: Any = None
+
+    def arrays(self, tensor: Tensor) -> anchors.Arrays:
+        """A tensor's anchor, in a bare state."""
+        return self.nu[tensor.index], *(self.factors[tensor.index] or ())
+
+    def with_arrays(self, arrays: list[anchors.Arrays]) -> "AnchorState":
+        nu, factors = PerTensor(a[0] for a in arrays), PerTensor(a[1:] or None for a in arrays)
+        return self._replace(nu=nu, factors=factors)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class AnchorBlueprint(Blueprint):
+    """`request` has the options of the `scale_by_dosa` that made this, if one did."""
+
     anchor: anchors.Anchor
-    mu_dtype: str
-    nesterov: bool
+    request: tuple[tuple[str, str], ...] = ()
 
     def identity(self) -> list[Any]:
-        return ["anchor", self.anchor.name, self.mu_dtype]
+        return ["anchor", [self.kind(tensor).name for tensor in self.layout.compressed]]
+
+    def kind(self, tensor: Tensor) -> anchors.Anchor:
+        return anchors.Dense() if "v" in tensor.pins else self.anchor
 
     def tensor_slots(self, tensor: Tensor) -> tuple[Slot, ...]:
         if tensor.why_exact:
-            return tuple(Slot(tensor.shape, dtype, tensor.spec) for dtype in (self.mu_dtype, "f4"))
-        return tuple(
-            Slot(shape, dtype, tensor.spec if shape == tensor.shape else ())
-            for shape, dtype in self.anchor.shapes(tensor.matrix)
-        )
+            return (beside(tensor, tensor.shape) if tensor.size else placeholder(tensor, "int8"),)
+        return tuple(beside(tensor, *each) for each in self.kind(tensor).shapes(tensor.matrix))
 
-    def slots(self) -> AnchorState:
-        dense = [self.tensor_slots(tensor) for tensor in self.layout.exact]
-        return AnchorState(
-            self,
-            self.header,
-            Slot((), jnp.int32),
-            Slot((), jnp.bool_, fill=True),
-            tuple(mu for mu, _ in dense) or None,
-            tuple(nu for _, nu in dense) or None,
-            tuple(self.tensor_slots(tensor) for tensor in self.layout.compressed) or None,
-        )
+    def design(self) -> AnchorState:
+        counter: Any = Slot((), jnp.int32)
+        state = AnchorState(self, self.header, counter, counter, None, None)  # type: ignore[arg-type]
+        return state.with_arrays([self.tensor_slots(t) for t in self.layout.tensors])  # type: ignore[misc]
 
 
-def design_anchor(
-    layout: Layout, anchor: str, mu_dtype: DTypeLike | None, nesterov: bool
-) -> AnchorBlueprint:
-    return AnchorBlueprint(layout, parse_anchor(anchor), _dtype_name(mu_dtype), bool(nesterov))
+def design_anchor(layout: Layout, anchor: str) -> AnchorBlueprint:
+    return AnchorBlueprint(layout, parse_anchor(anchor))
 
 
 def parse_anchor(anchor: str) -> anchors.Anchor:
@@ -75,10 +86,11 @@ def parse_anchor(anchor: str) -> anchors.Anchor:
     if anchor in ("factored", "8bit"):
         return anchors.Factored() if anchor == "factored" else anchors.EightBit()
     rank = anchor.removeprefix("rank") if isinstance(anchor, str) else ""
-    if rank != anchor and rank.isdecimal() and int(rank) > 0:
+    if rank != anchor and rank.isdecimal() and 0 < int(rank[:9]) <= _LARGEST_RANK:
         return anchors.LowRank(int(rank))
     raise ValueError(
-        f"`anchor` must be 'factored', '8bit', or a low rank such as 'rank4'; got {anchor!r}."
+        f"`anchor` must be 'factored', '8bit', or a rank from 'rank1' to 'rank{_LARGEST_RANK}'; "
+        f"got {anchor!r}."
     )
 
 
@@ -91,15 +103,21 @@ def factored_anchor(
     *,
     nesterov: bool = False,
     anchor: str = "factored",
+    momentum: str | None = None,
     stacked: Mask = None,
     pins: Pins | None = None,
     sharding: Sharding | None = None,
 ) -> optax.GradientTransformation:
     """The first stage: keeps the anchor `v0 = row * column / mean` of every large tensor.
 
-    Vectors, matrices of at most 1,024 elements and tensors pinned exact get AdamW's two moments.
-    This state is the *floor*. Later stages take their decays and epsilons from here. The
-    arguments are those of `scale_by_dosa`.
+    Vectors, matrices of at most 1,024 elements and tensors pinned exact get Adam's `v`. Later
+    stages take their decays and epsilons from here.
+
+    Args:
+      momentum: the dense format that `anchored_blend` keeps. Beside one, the anchor forgets its
+        start as Adafactor's does, and a long matrix's shorter factor comes from an eighth of it,
+        another each step, which saves a pass (our extension).
+      b1: as in `scale_by_dosa`, like the other arguments.
 
     Examples:
       >>> import dosa_optax as dosa, jax.numpy as jnp, optax
@@ -114,29 +132,9 @@ def factored_anchor(
     for name, epsilon in (("eps", eps), ("eps_root", eps_root)):
         _checks.require_number(name, epsilon, "[0, inf)")
     _checks.require_static("nesterov", nesterov)
-    parse_anchor(anchor)
-    _dtype_name(mu_dtype)
-    hints = Hints(stacked, pins, sharding)
-
-    def init(params: Any) -> AnchorState:
-        all_exact = pins is not None and pins.exact is True
-        if not jax.tree.leaves(params):
-            # A prefix of the real state, which is what `optax.tree.map_params` asks for.
-            blank = AnchorState._make([jnp.zeros((), jnp.int32)] * len(AnchorState._fields))
-            return blank._replace(mu=params, nu=params) if all_exact else blank
-        layout = hints.layout(params)
-        slots = design_anchor(layout, anchor, mu_dtype, nesterov).slots()
-        state = placement.allocate(slots._replace(mu=None, nu=None), params)
-        leaves = jax.tree.leaves(params)
-        for moment in ("mu", "nu") if layout.exact else ():
-            dense = tuple(
-                placement.allocate_like(slot, leaves[tensor.index], params)
-                for slot, tensor in zip(getattr(slots, moment), layout.exact, strict=True)
-            )
-            # Shaped and boxed like the parameters, they suit tools written for `optax.adamw`.
-            whole = len(dense) == len(leaves)
-            state = state._replace(**{moment: rebox(dense, params) if whole else dense})
-        return state
+    _checks.require_choice("momentum", momentum, (*FORMATS, None))
+    kind, hints = parse_anchor(anchor), Hints(stacked, pins, sharding)
+    settings = Settings(bool(nesterov), _checks.float_dtype_name("mu_dtype", mu_dtype))
 
     def update(updates: Any, state: AnchorState, params: Any = None) -> tuple[Any, AnchorState]:
         if isinstance(updates, UnfinishedDosaUpdate):
@@ -145,14 +143,27 @@ def factored_anchor(
             if jax.tree.leaves(updates):
                 raise ValueError("This state was made from a tree without parameters; redo `init`.")
             return updates, state
-        grads = state.blueprint.layout.gradient_leaves(updates)
-        handoff = Handoff(grads, hyperparameters(b1, b2, eps, eps_root))
-        new = advance(_step, state, handoff)
-        handoff = handoff._replace(anchor=new, factors=prepare_factors(new))
-        carrier = UnfinishedDosaUpdate(handoff, jax.tree.structure(updates), "factored_anchor")
-        return carrier, rebox(new, state)
+        blueprint = state.blueprint
+        plumbing.require_made_with(anchor=(blueprint.anchor.name, kind.name))
+        grads = blueprint.layout.gradient_leaves(updates)
+        hyper = hyperparameters(b1, b2, eps, eps_root)
 
-    return optax.GradientTransformation(init, update)
+        def like(old: AnchorState) -> Any:
+            return {
+                t.index: Source(grads[t.index], None, old.arrays(t), blueprint.kind(t))  # type: ignore[arg-type]
+                for t in blueprint.layout.compressed
+            }, None
+
+        step = functools.partial(_step, has_dense=momentum is not None)
+        state, new, (sources, energies) = plumbing.advance(step, state, grads, hyper, like=like)
+        handoff = Handoff(grads, hyper, new, sources, energies)
+        treedef = jax.tree.structure(updates)
+        return UnfinishedDosaUpdate(handoff, settings, treedef, "factored_anchor"), state
+
+    def design(params: Any) -> AnchorBlueprint:
+        return design_anchor(hints.layout(params), anchor)
+
+    return optax.GradientTransformation(plumbing.initialiser(design, AnchorState, ("nu",)), update)
 
 
 def hyperparameters(
@@ -172,68 +183,23 @@ def hyperparameters(
     )
 
 
-@jax.jit
-def prepare_factors(state: AnchorState) -> dict[int, anchors.Arrays]:
-    pairs = zip(state.blueprint.layout.compressed, state.anchors or (), strict=True)
-    return {t.index: state.blueprint.anchor.prepare(t.matrix, arrays) for t, arrays in pairs}
-
-
-def exact_updates(state: AnchorState, handoff: Handoff) -> list[jax.Array]:
-    """Adam's update for each exact tensor, from moments that already include this step."""
-    hyper, count = handoff.hyper, state.count.astype(jnp.float32)
-    mu_scale, nu_scale = (newest_weight(b, count) / (1 - b) for b in (hyper.b1, hyper.b2))
-    next_mu_scale = newest_weight(hyper.b1, count + 1) / (1 - hyper.b1)
-    updates = []
-    for tensor, mu, nu in zip(
-        state.blueprint.layout.exact, state.mu or (), state.nu or (), strict=True
-    ):
-        mu = mu.astype(jnp.float32)
-        if state.blueprint.nesterov:
-            grad = handoff.grad(tensor)
-            momentum = mix(mu * next_mu_scale, grad * mu_scale, 1 - hyper.b1)
-        else:
-            momentum = mu * mu_scale
-        updates.append(momentum / hyper.denominator(jnp.sqrt(nu * nu_scale)))
-    return updates
-
-
-@jax.jit
-def _step(state: AnchorState, handoff: Handoff) -> AnchorState:
-    blueprint, hyper, grads = state.blueprint, handoff.hyper, handoff.grads
-    layout, count = blueprint.layout, optax.safe_increment(state.count)
-    mu, nu = [], []
-    for tensor, m, v in zip(layout.exact, state.mu or (), state.nu or (), strict=True):
-        grad = saturate(grads[tensor.index])
-        mu.append(mix(m.astype(jnp.float32), grad, 1 - hyper.b1).astype(m.dtype))
-        nu.append(mix(v, grad * grad, 1 - hyper.b2))
-
-    weight, arrays, witnesses = newest_weight(hyper.b2, count), [], []
-    for tensor, old in zip(layout.compressed, state.anchors or (), strict=True):
-        grad, seed = grads[tensor.index], hashing.derive_seed(tensor.index, count)
-        new, witness = blueprint.anchor.update(tensor.matrix, old, grad, weight, seed)
-        arrays.append(new)
-        witnesses.append(witness)
-    finite = state.finite
-    if layout.compressed:
-        # Joined into one reduction: a kernel for each of hundreds of vectors compiles slowly.
-        witnesses += [
-            v if v.size <= _JOINED_SIZE and not layout.stripes else jnp.max(v) for v in nu
-        ]
-        finite &= jnp.isfinite(jnp.concatenate([x.ravel() for x in witnesses])).all()
-    return state._replace(
-        count=count,
-        finite=finite,
-        mu=tuple(mu) or None,
-        nu=tuple(nu) or None,
-        anchors=tuple(arrays) or None,
-    )
-
-
-def _dtype_name(mu_dtype: DTypeLike | None) -> str:
-    try:
-        name = jnp.dtype(jnp.float32 if mu_dtype is None else mu_dtype).name
-    except TypeError:
-        name = ""
-    if name not in ("float16", "bfloat16", "float32", "float64"):
-        raise ValueError(f"`mu_dtype` must be a floating-point dtype or None; got {mu_dtype!r}.")
-    return "float32" if name == "float64" else name
+@functools.partial(jax.jit, static_argnames="has_dense", inline=True)
+def _step(
+    state: AnchorState, grads: list[jax.Array], hyper: Hyperparameters, has_dense: bool
+) -> tuple[AnchorState, Any]:
+    blueprint, count = state.blueprint, optax.safe_increment(state.count)
+    step = second_moment.Step.at(count, hyper, forget_early=has_dense)
+    arrays = [state.arrays(tensor) for tensor in blueprint.layout.tensors]
+    sources, energies, not_finite = {}, {}, [state.not_finite.astype(jnp.float32)]
+    for tensor in blueprint.layout.exact:
+        nu, bad = second_moment.exact(state.nu[tensor.index], grads[tensor.index], hyper.b2)
+        arrays[tensor.index] = (nu,)
+        not_finite.append(bad)
+    for tensor in blueprint.layout.compressed:
+        index, kind = tensor.index, blueprint.kind(tensor)
+        arrays[index], sources[index], energies[index], bad = second_moment.compressed(
+            kind, tensor.matrix, has_dense, arrays[index], grads[index], np.uint32(index), step
+        )
+        not_finite.append(bad)
+    total = jnp.minimum(jnp.stack(not_finite).sum(), _MOST_COUNTED).astype(jnp.int32)
+    return state.with_arrays(arrays)._replace(count=count, not_finite=total), (sources, energies)

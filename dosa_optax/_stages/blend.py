@@ -1,80 +1,115 @@
-"""Stage 4: turns gradients and compact state into ordinary updates."""
+"""Stage 4: turns gradients and compact state into ordinary updates, and keeps their momentum."""
 
 import dataclasses
+import functools
+import warnings
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 import optax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
-from dosa_optax import _checks
-from dosa_optax._maths.anchors import View
-from dosa_optax._maths.blend import ANCHOR_SHARE, blend, clipping_factor
-from dosa_optax._maths.numerics import mix
+from dosa_optax import _checks, _xla
+from dosa_optax._maths.blend import ANCHOR_SHARE
+from dosa_optax._maths.momentum import FORMATS
 from dosa_optax._options import Mask, Pins, Sharding
-from dosa_optax._stages import alpha_rules, carrier, clipping
-from dosa_optax._stages.anchor import exact_updates
-from dosa_optax._stages.carrier import Handoff
-from dosa_optax._storage import placement
-from dosa_optax._storage.blueprint import Blueprint, Slot
+from dosa_optax._stages import alpha_rules, plumbing, update
+from dosa_optax._stages.handoff import Handoff, Settings, scalar
+from dosa_optax._storage.blueprint import Blueprint, PerTensor, Slot, beside, placeholder
+from dosa_optax._storage.dense import DenseMomentum, Stored
 from dosa_optax._storage.layout import Hints, Layout, Tensor
-from dosa_optax._storage.paging import momentum_decay
 
 Alpha: TypeAlias = optax.ScalarOrSchedule | str | None
 
 
 class BlendState(NamedTuple):
-    """`alpha` is the coefficient of each sketched tensor when a rule chooses it, else None."""
+    """The momentum, and the blend's coefficients.
+
+    Attributes:
+      alpha: each sketched tensor's coefficient if a rule chooses it, else None.
+      trial: what the rule `"lcb"` has seen, else None.
+      mu: like the parameters. Adam's for an exact tensor, or else dense momentum's values.
+      scale: at the path of each parameter with integer momentum, the scale of each line.
+    """
 
     blueprint: "BlendBlueprint"
-    header: Any
+    header: jax.Array
     alpha: Any
     trial: Any
+    mu: Any = None
+    scale: Any = None
+
+    def stored(self, tensor: Tensor) -> Stored:
+        """A tensor's momentum, in a bare state."""
+        return Stored(self.mu[tensor.index], self.scale[tensor.index])
+
+    def with_stored(self, stored: list[Stored]) -> "BlendState":
+        mu, scale = map(PerTensor, zip(*stored, strict=True))
+        return self._replace(mu=mu, scale=scale)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class BlendBlueprint(Blueprint):
+    """With `placeholders`, `mu` has a leaf even for a tensor without momentum."""
+
     rule: str | None
+    momentum: str | None
+    mu_dtype: str
+    placeholders: bool
 
     def identity(self) -> list[Any]:
-        return ["blend", self.rule]
+        formats = [[index, each.format.name, each.axis] for index, each in self.dense.items()]
+        return ["blend", self.rule, self.mu_dtype, formats]
 
-    def slots(self) -> BlendState:
-        alpha = Slot((len(self.layout.upgradable),)) if self.rule else None
+    @functools.cached_property
+    def dense(self) -> dict[int, DenseMomentum]:
+        """By tensor index."""
+        names = [
+            (t, t.pinned_momentum if t.pins else self.momentum) for t in self.layout.compressed
+        ]
+        return {t.index: DenseMomentum.of(self.layout, t, name) for t, name in names if name}
+
+    def tensor_slots(self, tensor: Tensor) -> Stored:
+        if tensor.index in self.dense:
+            return self.dense[tensor.index].slots(self.layout, tensor)
+        if tensor.why_exact and tensor.size:
+            return Stored(beside(tensor, tensor.shape, self.mu_dtype), None)
+        return Stored(placeholder(tensor, "int8") if self.placeholders else None, None)
+
+    def design(self) -> BlendState:
+        alpha = Slot((len(self.layout.sketchable),)) if self.rule else None
         trial = alpha_rules.trial_slots(self.layout) if self.rule == "lcb" else None
-        return BlendState(self, self.header, alpha, trial)
+        state = BlendState(self, self.header, alpha, trial)  # type: ignore[arg-type]
+        return state.with_stored([self.tensor_slots(tensor) for tensor in self.layout.tensors])
 
 
-class _Settings(NamedTuple):
-    """Scalars that may be traced. None switches the feature off."""
-
-    alpha: Any
-    floor: Any
-    compressed_threshold: Any
-    exact_threshold: Any
-
-
-def design_blend(layout: Layout, alpha: Alpha) -> BlendBlueprint:
-    return BlendBlueprint(layout, alpha if isinstance(alpha, str) and layout.upgradable else None)
+def design_blend(
+    layout: Layout, alpha: Alpha, momentum: str | None, mu_dtype: DTypeLike | None
+) -> BlendBlueprint:
+    dtype = _checks.float_dtype_name("mu_dtype", mu_dtype)
+    return BlendBlueprint(layout, _rule(layout, alpha), momentum, dtype, _is_whole(alpha, momentum))
 
 
 def anchored_blend(
     alpha: Alpha = None,
     *,
+    momentum: str | None = None,
+    mu_dtype: DTypeLike | None = None,
     clipping_threshold: ArrayLike | str | None = "auto",
     floor: ArrayLike = ANCHOR_SHARE,
     stacked: Mask = None,
     pins: Pins | None = None,
     sharding: Sharding | None = None,
 ) -> optax.GradientTransformation:
-    """The last stage: `g / sqrt(v0 + alpha * (decoded - v0))` (Eq. 8), clipped by its RMS.
+    """The last stage: `g / sqrt(v0 + alpha * (decoded - v0))` (Eq. 8), clipped, then averaged.
 
-    Promoted blocks use their own `v` and momentum instead, and exact tensors follow Adam.
+    Promoted tiles use their own `v` and momentum instead, and exact tensors follow Adam.
 
     Args:
       alpha: as in `scale_by_dosa`, like the other arguments. Anything but None needs
         `sketch_moments` earlier in the chain.
+      momentum: a format of dense momentum, or None. It takes no `"auto"`, having no budget.
       floor: the blend never falls below this share of the anchor (our extension).
 
     Examples:
@@ -89,123 +124,99 @@ def anchored_blend(
         _checks.require_choice("alpha", alpha, alpha_rules.RULES)
     elif alpha is not None and not callable(alpha):
         _checks.require_number("alpha", alpha, "[0, 1]")
-    automatic = isinstance(clipping_threshold, str)
-    if automatic:
-        _checks.require_choice("clipping_threshold", clipping_threshold, ("auto", None))
-    elif clipping_threshold is not None:
-        _checks.require_number("clipping_threshold", clipping_threshold, "(0, inf]")
+    _checks.require_choice("momentum", momentum, (*FORMATS, None))
     _checks.require_number("floor", floor, "(0, 1]")
-    thresholds = (1.0, None) if automatic else (clipping_threshold, clipping_threshold)
+    dtype = _checks.float_dtype_name("mu_dtype", mu_dtype)
+    thresholds = _checks.clipping_thresholds(clipping_threshold)
     hints = Hints(stacked, pins, sharding)
 
-    def update(updates: Any, state: BlendState, params: Any = None) -> tuple[Any, BlendState]:
-        if carrier.is_empty(updates):
+    def apply(updates: Any, state: BlendState, params: Any = None) -> tuple[Any, BlendState]:
+        if plumbing.is_empty(updates):
             return updates, state
-        received = carrier.receive("anchored_blend", updates, state)
-        handoff, bare = received.handoff, carrier.unbox(state)
+        received = plumbing.receive("anchored_blend", updates, state)
+        handoff, blueprint = received.handoff, state.blueprint
         if alpha is not None and handoff.sketch is None:
             raise ValueError("`alpha` blends in a sketch: put sketch_moments earlier in the chain.")
+        plumbing.require_made_with(
+            alpha=(blueprint.rule, _rule(blueprint.layout, alpha)),
+            momentum=(blueprint.momentum, momentum),
+            mu_dtype=(blueprint.mu_dtype, dtype),
+        )
+        _check_earlier_stages(received.settings, handoff, blueprint)
         given = alpha(handoff.anchor.count - 1) if callable(alpha) else alpha
-        scalars = (None if isinstance(given, str) else given, floor, *thresholds)
-        settings = _Settings(*(x if x is None else jnp.asarray(x, jnp.float32) for x in scalars))
-        leaves, new = placement.call_on_any_mesh(
-            _step, bare, handoff, settings, like=(handoff.grads, bare)
+        shared = update.Step(
+            handoff.anchor.count, handoff.hyper, *map(scalar, (*thresholds, floor))
         )
-        new = carrier.keep_sharded(new, handoff)
-        return received.treedef.unflatten(leaves), carrier.rebox(new, state)
+        step = functools.partial(_step, nesterov=received.settings.nesterov)
+        inputs = handoff, scalar(None if isinstance(given, str) else given), shared
+        state, _, leaves = plumbing.advance(step, state, *inputs, like=lambda _: handoff.grads)
+        return received.treedef.unflatten(leaves), state
 
-    init = carrier.initialiser(lambda params: design_blend(hints.layout(params), alpha))
-    return optax.GradientTransformation(init, update)
+    def design(params: Any) -> BlendBlueprint:
+        return design_blend(hints.layout(params), alpha, momentum, mu_dtype)
+
+    like_params = ("mu",) * _is_whole(alpha, momentum)
+    return optax.GradientTransformation(
+        plumbing.initialiser(design, BlendState, like_params), apply
+    )
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="nesterov", inline=True)
 def _step(
-    state: BlendState, handoff: Handoff, settings: _Settings
-) -> tuple[list[jax.Array], BlendState]:
-    layout, rule = state.blueprint.layout, state.blueprint.rule
+    state: BlendState, handoff: Handoff, alpha: Any, shared: update.Step, nesterov: bool
+) -> tuple[BlendState, list[jax.Array]]:
+    blueprint, layout = state.blueprint, state.blueprint.layout
     sketched = [] if handoff.sketch is None else handoff.sketch.blueprint.tensors
-    if sketched and rule == "lcb":
-        chosen, trial = alpha_rules.lcb_greedy(state.alpha, state.trial, handoff, settings.floor)
-        state = state._replace(alpha=chosen, trial=trial)
-    elif sketched and rule:
-        state = state._replace(alpha=alpha_rules.closed_form(rule, state.alpha, handoff))
-    alphas = {t.index: state.alpha[k] if rule else settings.alpha for k, t in enumerate(sketched)}
-
-    updates = list(handoff.grads)
-    for tensor, update in zip(layout.exact, exact_updates(handoff.anchor, handoff), strict=True):
-        if settings.exact_threshold is not None:
-            update = _clip(tensor, update, clipping.plain(tensor, update), settings.exact_threshold)
-        updates[tensor.index] = update
-    for tensor in layout.compressed:
-        alpha = alphas.get(tensor.index)
-        updates[tensor.index] = _clipped_update(tensor, handoff, alpha, settings)
-    return [_narrow(u, g.dtype) for u, g in zip(updates, handoff.grads, strict=True)], state
-
-
-def _clipped_update(
-    tensor: Tensor, handoff: Handoff, alpha: jax.Array | None, settings: _Settings
-) -> jax.Array:
-    def update(block: jax.Array | None = None) -> jax.Array:
-        return _compressed_update(tensor, block, handoff, alpha, settings.floor)
-
-    if settings.compressed_threshold is None:
-        return update()
-    mean_square = clipping.shortcut(tensor, handoff) if alpha is None else None
-    if mean_square is None:
-        mean_square = placement.by_platform(
-            handoff.anchor.blueprint.layout,
-            handoff.grads,
-            cpu=lambda: clipping.by_blocks(tensor, update),
-            fused=lambda: clipping.plain(tensor, update()),
+    if sketched and blueprint.rule == "lcb":
+        chosen, trial = alpha_rules.lcb_greedy(
+            state.alpha, state.trial, handoff, shared.blend_floor
         )
-    return _clip(tensor, update(), mean_square, settings.compressed_threshold)
+        state = state._replace(alpha=chosen, trial=trial)
+    elif sketched and blueprint.rule:
+        state = state._replace(alpha=alpha_rules.closed_form(blueprint.rule, state.alpha, handoff))
+    blends = {
+        tensor.index: update.Blend(
+            handoff.sketch.of(tensor), state.alpha[k] if blueprint.rule else alpha
+        )
+        for k, tensor in enumerate(sketched)
+        if (blueprint.rule or alpha is not None) and "v" not in tensor.pins
+    }
+
+    updates, stored = list(handoff.grads), [state.stored(tensor) for tensor in layout.tensors]
+    for tensor in layout.exact:
+        k = tensor.index
+        arrays = updates[k], state.mu[k], handoff.anchor.nu[k]
+        updates[k], mu = update.exact(tensor.matrix, nesterov, *arrays, shared)
+        stored[k] = Stored(mu, None)
+    salts = _xla.opaque([np.uint32(tensor.index) for tensor in layout.compressed], shared.count)
+    for tensor, salt in zip(layout.compressed, salts, strict=True):
+        k = tensor.index
+        found = (
+            handoff.sources[k],
+            handoff.energies[k],
+            (handoff.patches or {}).get(k),
+            blends.get(k),
+        )
+        updates[k], stored[k] = update.compressed(
+            tensor.matrix, blueprint.dense.get(k), nesterov, *found, stored[k], salt, shared
+        )
+    return state.with_stored(stored), updates
 
 
-def _compressed_update(
-    tensor: Tensor,
-    block: jax.Array | None,
-    handoff: Handoff,
-    alpha: jax.Array | None,
-    floor: jax.Array,
-) -> jax.Array:
-    """The unclipped update of a whole tensor, or of one block of it."""
-    view: View = (lambda whole: whole) if block is None else tensor.one_block(block)
-    hyper, select = handoff.hyper, handoff.select
-    grad, anchor = handoff.grad(tensor, view), handoff.root(tensor, view)
-    root = anchor
-    if alpha is not None:
-        decoded = handoff.sketch.decode("v", tensor, view)
-        root = jnp.sqrt(blend(anchor * anchor, decoded, alpha, floor))
-    moments = None if select is None else select.moments(tensor, block)
-    if moments is None:
-        return grad / hyper.denominator(root)
-
-    if select.blueprint.has_v:
-        exact = jnp.sqrt(moments.v)
-        anchor, root = (jnp.where(moments.v_age > 0, exact, x) for x in (anchor, root))
-    direction = grad / hyper.denominator(root)
-    if not select.blueprint.momentum_sizes:
-        return direction
-    momentum = moments.momentum
-    if alpha is not None:
-        # Pooled momentum is in the anchor's units.
-        momentum *= hyper.denominator(anchor) / hyper.denominator(root)
-    if handoff.anchor.blueprint.nesterov:
-        decay = momentum_decay(hyper.b1, moments.momentum_age - 1)
-        momentum = mix(momentum, direction, 1 - decay)
-    return jnp.where(moments.momentum_age > 0, momentum, direction)
+def _rule(layout: Layout, alpha: Alpha) -> str | None:
+    return alpha if isinstance(alpha, str) and layout.sketchable else None
 
 
-def _clip(
-    tensor: Tensor, update: jax.Array, mean_square: jax.Array, threshold: jax.Array
-) -> jax.Array:
-    matrix = tensor.matrix
-    factor = clipping_factor(mean_square, threshold)
-    return update * factor.reshape(matrix.without(matrix.row_axes + matrix.column_axes))
+def _is_whole(alpha: Alpha, momentum: str | None) -> bool:
+    """Whether `mu` has a leaf for every parameter. Sketches may need the last byte instead."""
+    return alpha is None or momentum is not None
 
 
-def _narrow(update: jax.Array, dtype: Any) -> jax.Array:
-    if dtype == jnp.float16:
-        largest = float(jnp.finfo(dtype).max)
-        update = jnp.clip(update, -largest, largest)
-    return update.astype(dtype)
+def _check_earlier_stages(earlier: Settings, handoff: Handoff, blueprint: BlendBlueprint) -> None:
+    if handoff.patches and earlier.momentum != blueprint.momentum:
+        raise ValueError("Give lcb_select and anchored_blend the same `momentum`.")
+    if earlier.mu_dtype not in ("float32", blueprint.mu_dtype):
+        warnings.warn(
+            f"anchored_blend keeps the momentum. Give it mu_dtype={earlier.mu_dtype!r} as well.",
+            stacklevel=2,
+        )

@@ -1,26 +1,33 @@
 """Stage 3: promotion by lower confidence bound, and the moments that were promoted."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
+from jax.typing import ArrayLike
 
-from dosa_optax._maths import hashing
-from dosa_optax._maths.lcb import Bounds
+from dosa_optax import _checks, _xla
+from dosa_optax._maths import hashing, rule
+from dosa_optax._maths.momentum import FORMATS
+from dosa_optax._maths.tiers import MOMENTUM, V
 from dosa_optax._options import Mask, Pins, Promotion, Sharding
-from dosa_optax._promotion import horizon, one_step
-from dosa_optax._promotion.decision import decide
+from dosa_optax._promotion.candidates import Member
 from dosa_optax._promotion.design import SelectBlueprint, SelectState, design_pool
+from dosa_optax._promotion.identify import identify
 from dosa_optax._promotion.rules import Rules
-from dosa_optax._promotion.sampling import Sampler
-from dosa_optax._stages.carrier import Handoff, middle_stage
-from dosa_optax._storage import paging, placement
+from dosa_optax._promotion.sampling import sample
+from dosa_optax._stages import paging, plumbing
+from dosa_optax._stages.handoff import AVERAGED, DIRECTION, GRADIENT, Handoff, Patch, scalar
+from dosa_optax._storage import placement
 from dosa_optax._storage.budget import Budget, spell_bytes
 from dosa_optax._storage.layout import Hints
+from dosa_optax._storage.pool import Pages, Queue
+
+# A trip of a gathering loop takes at most these shares of the model and of its own tensor.
+_TRIPS_PER_MODEL, _TRIPS_PER_TENSOR = 128, 8
 
 
 def lcb_select(
@@ -28,16 +35,22 @@ def lcb_select(
     *,
     radius: str = "empirical",
     promotion: Promotion | None = None,
+    momentum: str | None = None,
+    clipping_threshold: ArrayLike | str | None = "auto",
     stacked: Mask = None,
     pins: Pins | None = None,
     sharding: Sharding | None = None,
 ) -> optax.GradientTransformation:
     """The third stage: promotes `argmax(score - radius)` into a pool reserved at `init`.
 
-    Promotion only edits a page table, so the state's structure never changes.
+    Promotion only edits a page table, so the state's structure never changes. A decision takes
+    effect from the next step.
 
     Args:
-      budget: this stage's own allowance, for the pool, its table and the probes.
+      budget: this stage's own allowance: for the pool, its table, the probes, and the moments
+        that `pins` gives to compressed tensors.
+      momentum: the dense format that `anchored_blend` keeps, on which the pool improves.
+      clipping_threshold: as given to `anchored_blend`. Pooled momentum averages clipped steps.
       radius: as in `scale_by_dosa`, like the other arguments.
 
     Examples:
@@ -47,132 +60,126 @@ def lcb_select(
       116
     """
     allowance, rules = Budget.parse(budget), Rules.resolve(promotion, radius)
+    _checks.require_choice("momentum", momentum, (*FORMATS, None))
+    threshold, _ = _checks.clipping_thresholds(clipping_threshold)
     hints = Hints(stacked, pins, sharding)
 
     def design(params: Any) -> SelectBlueprint:
         layout = hints.layout(params)
         size = allowance.bytes_for(layout.parameters)
-        blueprint = design_pool(layout, params, size, rules, promotion or Promotion())
-        if blueprint.pages and blueprint.nbytes > size:
+        if layout.pinned_bytes > size:
             raise ValueError(
-                f"`pins` need {spell_bytes(blueprint.nbytes)} of lcb_select, but its `budget` is "
-                f"{spell_bytes(size)}. Pin less or raise the budget."
+                f"`pins` need {spell_bytes(layout.pinned_bytes)} of lcb_select, but its `budget` "
+                f"is {spell_bytes(size)}. Pin less or raise the budget."
             )
-        return blueprint
+        return design_pool(layout, params, size, rules, promotion or Promotion(), momentum)
 
-    return middle_stage("lcb_select", "select", design, _step)
+    def update(updates: Any, state: SelectState, params: Any = None) -> tuple[Any, SelectState]:
+        if plumbing.is_empty(updates):
+            return updates, state
+        received = plumbing.receive("lcb_select", updates, state)
+        handoff, blueprint, layout = received.handoff, state.blueprint, state.blueprint.layout
+        size = allowance.bytes_for(layout.parameters)
+        plumbing.require_made_with(
+            budget=(spell_bytes(blueprint.allowance), spell_bytes(size)),
+            promotion=(blueprint.scoring, rules.scoring),
+            momentum=(blueprint.momentum, momentum),
+        )
+        sliceable = placement.tiles_are_local(layout, handoff.grads)
+        step = functools.partial(
+            _step, rules=rules, nesterov=received.settings.nesterov, sliceable=sliceable
+        )
+        like = {m.tensor.index: handoff.grads[m.tensor.index] for m in blueprint.candidates.members}
+        state, _, (grads, patches) = plumbing.advance(
+            step, state, handoff, scalar(threshold), like=lambda _: (like, None)
+        )
+        patched = {k: dataclasses.replace(handoff.sources[k], grad=g) for k, g in grads.items()}
+        handoff = handoff._replace(sources=handoff.sources | patched, patches=patches)
+        settings = dataclasses.replace(received.settings, momentum=momentum)
+        changes: dict[str, Any] = {"handoff": handoff, "settings": settings}
+        return dataclasses.replace(received, last_stage="lcb_select", **changes), state
 
-
-def run_round(state: SelectState, bounds: Bounds) -> SelectState:
-    blueprint = state.blueprint
-    ledger, record = decide(
-        state.ledger,
-        state.record,
-        bounds,
-        blueprint.candidates,
-        blueprint.rules,
-        blueprint.pages,
-        blueprint.layout.page_bytes,
-    )
-    return state._replace(ledger=ledger, record=record)
-
-
-def horizon_round(state: SelectState, sampler: Sampler, handoff: Handoff) -> SelectState:
-    anchor = handoff.anchor
-    bounds, remembered = horizon.assess(
-        state.probes, sampler, sampler(handoff.root), state.ledger, handoff.hyper, anchor.count
-    )
-    return run_round(state._replace(probes=state.probes._replace(remembered=remembered)), bounds)
-
-
-def fixed_round(state: SelectState) -> SelectState:
-    candidates = state.blueprint.candidates
-    blocks = [tensor.tiling.blocks for tensor in candidates.free]
-    gains = np.repeat(np.array(state.blueprint.fixed_gains, np.float32), blocks, axis=0)
-    totals = candidates.group_sums(jnp.asarray(gains * candidates.sizes[: len(gains), None]))
-    return run_round(state, Bounds(totals, totals, totals))
+    return optax.GradientTransformation(plumbing.initialiser(design, SelectState), update)
 
 
-@jax.jit
-def _step(state: SelectState, handoff: Handoff) -> SelectState:
+def pages_of(blueprint: SelectBlueprint, member: Member) -> Pages:
+    layout, axes = blueprint.layout, member.tensor.striping.sharded_axes
+    return Pages(member.tiling.tile_shape, layout.stripes, axes, layout.page_length)
+
+
+@functools.partial(jax.jit, static_argnames=("rules", "nesterov", "sliceable"), inline=True)
+def _step(
+    state: SelectState,
+    handoff: Handoff,
+    threshold: Any,
+    rules: Rules,
+    nesterov: bool,
+    sliceable: bool,
+) -> tuple[SelectState, Any]:
     if state.pool is None:
-        return state
-    before, blueprint = state.ledger, state.blueprint
-    if state.record is not None:
-        # The pool stays out of `cond`, whose outputs XLA would copy.
-        state = _identify(state._replace(pool=None), handoff)._replace(pool=state.pool)
-
-    anchor, members = handoff.anchor, blueprint.candidates.members
-    sources = [
-        paging.Source(t, handoff.grads[t.index], functools.partial(handoff.root, t))
-        for t, _ in members
-    ]
+        return state, ({}, {})
+    blueprint, ledger, count = state.blueprint, state.ledger, handoff.anchor.count
+    candidates, layout = blueprint.candidates, blueprint.layout
+    nbytes = ledger.planes * state.pool.dtype.itemsize
+    held = nbytes > 0
+    contents = jnp.where(held[:, MOMENTUM], AVERAGED, jnp.where(held[:, V], DIRECTION, GRADIENT))
+    contents = contents.astype(jnp.int8)
+    queue = Queue.of(jnp.concatenate([nbytes[:, t.moment] == t.nbytes for t in blueprint.tiers]))
+    b2 = jnp.minimum(handoff.hyper.b2, 1 - rule.early_weight(count) * bool(blueprint.momentum))
     step = paging.Step(
-        before,
-        state.ledger,
-        handoff.hyper,
-        hashing.derive_seed(blueprint.rules.seed, anchor.count),
-        blueprint.momentum_sizes,
-        blueprint.has_v,
-        anchor.blueprint.nesterov,
+        ledger,
+        queue,
+        handoff.hyper._replace(b2=b2),
+        threshold,
+        hashing.derive_seed(rules.seed, count),
     )
-    pool, ledger = placement.by_platform(
-        blueprint.layout,
-        handoff.grads,
-        cpu=lambda: paging.advance_owned(state.pool, step, sources, not handoff.has_sketches),
-        fused=lambda: paging.advance_all(state.pool, step, sources),
-    )
-    return state._replace(pool=pool, ledger=ledger)
+
+    pool, peak, grads, patches, samples = state.pool, ledger.peak, {}, {}, []
+    most = max(layout.parameters // layout.page_size // _TRIPS_PER_MODEL, 1)
+    first_tiles = _xla.opaque(list(candidates.first_tiles[:-1]), count)
+    for member, first_tile in zip(candidates.members, first_tiles, strict=True):
+        tensor, _, tiling = member
+        source, energy = handoff.sources[tensor.index], handoff.energies[tensor.index]
+        sketches = handoff.sketch and [x[tensor.index] for x in handoff.sketch[2:] if x]
+
+        def read(member: Member = member, first_tile: jax.Array = first_tile) -> Any:
+            probed = state.probes is not None
+            return first_tile, _sample(
+                member, first_tile, candidates.probes, rules, handoff
+            ) if probed else ()
+
+        grad, (first_tile, sampled) = _xla.before_overwriting(source.grad, read, (energy, sketches))
+        samples.append(sampled)
+
+        batch = min(most, -(-tiling.tiles // _TRIPS_PER_TENSOR))
+        options = batch, sliceable, blueprint.momentum is not None, nesterov
+        paged = paging.Paged(
+            tensor.matrix, tiling, pages_of(blueprint, member), blueprint.tiers, *options
+        )
+        grads[tensor.index], pool, peak, mean_square = paging.advance(
+            paged, dataclasses.replace(source, grad=grad), energy, pool, peak, first_tile, step
+        )
+        patches[tensor.index] = Patch(contents, first_tile, mean_square, tiling)
+
+    age = jnp.minimum(ledger.age, 2**31 - 2) + held
+    ledger = ledger._replace(age=age, written=nbytes.astype(jnp.int8), peak=peak)
+    sampled = tuple(map(jnp.concatenate, zip(*samples, strict=True)))
+    # The pool stays out of `cond`, whose outputs XLA would copy.
+    state = identify(state._replace(pool=None, ledger=ledger), rules, sampled, handoff.hyper, count)
+    return state._replace(pool=pool), (grads, patches)
 
 
-def _identify(state: SelectState, handoff: Handoff) -> SelectState:
-    rules, anchor, hyper = state.blueprint.rules, handoff.anchor, handoff.hyper
-    due = anchor.count % rules.interval == 0
-
-    def when(due: jax.Array, round_: Callable[[SelectState], SelectState]) -> SelectState:
-        return jax.lax.cond(due & anchor.finite, round_, lambda same: same, state)
-
-    if rules.score == "fixed":
-        return when(state.record.rounds == 0, fixed_round)
-
-    sampler = Sampler.of(state)
-    grad = sampler(handoff.grad)
-    if rules.score == "horizon":
-        state = state._replace(probes=horizon.observe(state.probes, grad, hyper, anchor.count))
-        return when(due, lambda state: horizon_round(state, sampler, handoff))
-
-    fresh = one_step.scoring_gradient(state.probes, grad)
-    state = state._replace(probes=one_step.accumulate(state.probes, sampler, fresh))
-    if rules.gradients == "batches":
-        due = (fresh.count > 0) & jnp.isfinite(fresh.mean).all()
-    state = when(
-        due & (state.probes.previous_batches > 0),
-        lambda state: run_round(state, one_step.assess(state.probes, sampler, fresh)),
-    )
-    return freeze_directions(state, sampler, handoff, fresh, grad)
-
-
-def freeze_directions(
-    state: SelectState, sampler: Sampler, handoff: Handoff, fresh: one_step.Batches, grad: jax.Array
-) -> SelectState:
-    decoded, anchor = None, handoff.anchor
-    if sampler.rules.directions == "sketch":
+def _sample(
+    member: Member, first_tile: jax.Array, probes: int, rules: Rules, handoff: Handoff
+) -> tuple[jax.Array, ...]:
+    decoded = []
+    if rules.directions == "sketch":
         if handoff.sketch is None or handoff.sketch.m is None:
             raise ValueError(
                 "`Promotion(directions='sketch')` needs sketches of m and v. Put sketch_moments "
                 "before lcb_select, with a budget for them and Sketch(moments='mv')."
             )
-        m, v = (sampler(functools.partial(handoff.sketch.decode, moment)) for moment in "mv")
-        decoded = m, v
-    has_v = state.ledger.held[: len(sampler.weights), 0] > 0
-    probes = one_step.freeze(
-        state.probes,
-        fresh,
-        grad,
-        sampler(handoff.root),
-        decoded,
-        has_v,
-        handoff.hyper,
-        anchor.count,
-    )
-    return state._replace(probes=probes)
+        decoded = [handoff.sketch.of(member.tensor, moment).decode() for moment in "mv"]
+    source = handoff.sources[member.tensor.index]
+    source, decoded = sample(member, first_tile, probes, rules.seed, (source, decoded))
+    return source.clean, source.root, *decoded

@@ -1,51 +1,87 @@
 """Stage 2: CountSketches of the moments."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from dosa_optax import _checks
 from dosa_optax._maths import hashing, sketch
 from dosa_optax._maths import widths as width_policies
-from dosa_optax._maths.anchors import View
-from dosa_optax._maths.numerics import mix, newest_weight, saturate
+from dosa_optax._maths.numerics import clean, mix, newest_weight
 from dosa_optax._options import Mask, Pins, Sharding, Sketch
-from dosa_optax._stages.carrier import Handoff, middle_stage
-from dosa_optax._storage.blueprint import Blueprint, Slot, striped
+from dosa_optax._stages import plumbing
+from dosa_optax._stages.handoff import Handoff
+from dosa_optax._storage.blueprint import Blueprint, PerTensor, Slot
 from dosa_optax._storage.budget import Budget, spell_bytes
 from dosa_optax._storage.layout import Hints, Layout, Tensor
+from dosa_optax._storage.striping import Striping
 from dosa_optax._storage.trees import per_leaf
 
 
+@dataclasses.dataclass(frozen=True)
+class Sketcher:
+    """Sketches one tensor: each layer of each stripe to `width` buckets."""
+
+    striping: Striping
+    width: int
+    backend: sketch.Backend
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.striping.stripes, self.striping.layers, self.width)
+
+    def encode(self, x: jax.Array, seed: jax.Array, square: bool) -> jax.Array:
+        def transform(part: jax.Array) -> jax.Array:
+            return jnp.square(clean(part)) if square else clean(part)
+
+        return sketch.encode(self.striping.to_stripes(x), self.width, seed, self.backend, transform)
+
+    def decode(self, buckets: jax.Array, seed: jax.Array) -> jax.Array:
+        decoded = sketch.decode(buckets, self.striping.length, seed, self.backend)
+        return self.striping.from_stripes(decoded)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Sketched:
+    """One moment of one tensor."""
+
+    buckets: jax.Array
+    seed: jax.Array
+    sketcher: Sketcher = dataclasses.field(metadata={"static": True})
+
+    def decode(self) -> jax.Array:
+        return self.sketcher.decode(self.buckets, self.seed)
+
+
 class SketchState(NamedTuple):
-    """Bias-corrected sketches, one `[*stripes, slices, width]` array per tensor, or None."""
+    """Bias-corrected sketches at each sketched parameter's path, or None if there are none."""
 
     blueprint: "SketchBlueprint"
-    header: Any
+    header: jax.Array
     m: Any
     v: Any
 
-    def sketch(self, moment: str, tensor: Tensor) -> jax.Array:
-        return getattr(self, moment)[self.blueprint.position(tensor)]
-
-    def decode(self, moment: str, tensor: Tensor, view: View) -> jax.Array:
-        blueprint, tiling = self.blueprint, tensor.tiling
-        seed = blueprint.tensor_seed(tensor)
-        decoded = sketch.decode(self.sketch(moment, tensor), tiling.length, seed, blueprint.backend)
-        return view(tiling.from_stripes(decoded))
+    def of(self, tensor: Tensor, moment: str = "v") -> Sketched:
+        """From a bare state."""
+        buckets, blueprint = getattr(self, moment)[tensor.index], self.blueprint
+        return Sketched(buckets, blueprint.seeds[tensor.index], blueprint.sketchers[tensor.index])
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class SketchBlueprint(Blueprint):
-    """`widths` are per slice and stripe, for each of `layout.upgradable`; empty if unused."""
+    """`widths` are per layer and stripe, for each of `layout.sketchable`; empty if unused."""
 
     widths: tuple[int, ...]
     moments: str
     backend: sketch.Backend
     seed: int
+    allowance: int
 
     def identity(self) -> list[Any]:
         return ["sketch", *([self.widths, self.moments, self.backend, self.seed] * self.in_use)]
@@ -56,30 +92,25 @@ class SketchBlueprint(Blueprint):
 
     @property
     def tensors(self) -> list[Tensor]:
-        return self.layout.upgradable if self.in_use else []
+        return self.layout.sketchable if self.in_use else []
 
-    def position(self, tensor: Tensor) -> int:
-        return [other.index for other in self.tensors].index(tensor.index)
+    @functools.cached_property
+    def sketchers(self) -> dict[int, Sketcher]:
+        pairs = zip(self.tensors, self.widths, strict=True)
+        return {t.index: Sketcher(t.striping, width, self.backend) for t, width in pairs}
 
-    def width(self, tensor: Tensor) -> int:
-        return self.widths[self.position(tensor)]
+    @functools.cached_property
+    def seeds(self) -> np.ndarray:
+        with jax.ensure_compile_time_eval():
+            return np.asarray(hashing.derive_seed(self.seed, np.arange(len(self.layout.tensors))))
 
-    def tensor_seed(self, tensor: Tensor) -> jax.Array:
-        return hashing.derive_seed(self.seed, tensor.index)
+    def tensor_slot(self, tensor: Tensor) -> Slot | None:
+        sketcher = self.sketchers.get(tensor.index)
+        return sketcher and Slot(sketcher.shape, spec=self.layout.stripe_axes)
 
-    def encode(self, tensor: Tensor, x: jax.Array, square: bool) -> jax.Array:
-        def transform(part: jax.Array) -> jax.Array:
-            return jnp.square(saturate(part)) if square else saturate(part)
-
-        stripes, seed = tensor.tiling.to_stripes(x), self.tensor_seed(tensor)
-        return sketch.encode(stripes, self.width(tensor), seed, self.backend, transform)
-
-    def tensor_slot(self, tensor: Tensor) -> Slot:
-        return striped(self.layout, tensor.tiling.slices, self.width(tensor))
-
-    def slots(self) -> SketchState:
-        sketches = tuple(self.tensor_slot(tensor) for tensor in self.tensors) or None
-        return SketchState(self, self.header, sketches if "m" in self.moments else None, sketches)
+    def design(self) -> SketchState:
+        sketches = PerTensor(map(self.tensor_slot, self.layout.tensors)) if self.in_use else None
+        return SketchState(self, self.header, sketches if "m" in self.moments else None, sketches)  # type: ignore[arg-type]
 
 
 def check_sketch_options(widths: Any, options: Sketch) -> None:
@@ -100,28 +131,28 @@ def design_sketches(
     layout: Layout, params: Any, allowance: int, widths: Any, options: Sketch
 ) -> SketchBlueprint:
     """The widest sketches that fit in `allowance` bytes; none if even the narrowest do not."""
-    moments, tensors = options.moments or "mv", layout.upgradable
-    unused = SketchBlueprint(layout, (), moments, options.backend, int(options.seed))
+    moments, tensors = options.moments or "mv", layout.sketchable
+    unused = SketchBlueprint(layout, (), moments, options.backend, int(options.seed), allowance)
     if not tensors:
         return unused
     total = (allowance - unused.nbytes) // (4 * len(moments))
-    lanes = [tensor.tiling.lanes for tensor in tensors]
+    parts = [tensor.striping.parts for tensor in tensors]
     policy = widths is None or isinstance(widths, str)
-    if policy and total < sum(lanes):
+    if policy and total < sum(parts):
         return unused
     if policy:
         tails = _per_tensor("Sketch.tail_masses", options.tail_masses or 1.0, layout, params)
         for tail in tails:
             _checks.require_number("Sketch.tail_masses", tail, "[0, 1]")
-        sizes = [tensor.tiling.lanes * tensor.tiling.length for tensor in tensors]
+        sizes = [tensor.striping.parts * tensor.striping.length for tensor in tensors]
         weights = width_policies.policy_weights(widths or "proportional", sizes, tails)
-        totals = width_policies.share_widths(total, weights, lanes, sizes)
+        totals = width_policies.share_widths(total, weights, parts, sizes)
     else:
         totals = _per_tensor("widths", widths, layout, params)
         for width in totals:
             _checks.require_integer("widths", width, 1, 2**62)
     chosen = [
-        _lane_width(tensor, int(width), align=policy and options.backend == "fold")
+        _part_width(tensor, int(width), align=policy and options.backend == "fold")
         for tensor, width in zip(tensors, totals, strict=True)
     ]
     blueprint = dataclasses.replace(unused, widths=tuple(chosen))
@@ -154,7 +185,7 @@ def sketch_moments(
     Examples:
       >>> import dosa_optax as dosa, jax.numpy as jnp
       >>> state = dosa.sketch_moments(widths=100).init(jnp.ones((64, 64)))
-      >>> state.m[0].size, state.v[0].size
+      >>> state.m.size, state.v.size
       (100, 100)
     """
     _checks.require_options("sketch", sketch, Sketch)
@@ -167,35 +198,51 @@ def sketch_moments(
         size = allowance.bytes_for(layout.parameters)
         return design_sketches(layout, params, size, widths, options)
 
-    return middle_stage("sketch_moments", "sketch", design, _step)
-
-
-@jax.jit
-def _step(state: SketchState, handoff: Handoff) -> SketchState:
-    blueprint, count = state.blueprint, handoff.anchor.count
-
-    def advanced(sketches: Any, decay: jax.Array, square: bool) -> Any:
-        weight = newest_weight(decay, count)
-        return sketches and tuple(
-            mix(old, blueprint.encode(tensor, handoff.grads[tensor.index], square), weight)
-            for tensor, old in zip(blueprint.tensors, sketches, strict=True)
+    def update(updates: Any, state: SketchState, params: Any = None) -> tuple[Any, SketchState]:
+        if plumbing.is_empty(updates):
+            return updates, state
+        received = plumbing.receive("sketch_moments", updates, state)
+        blueprint, handoff = state.blueprint, received.handoff
+        size = allowance.bytes_for(blueprint.layout.parameters)
+        plumbing.require_made_with(
+            budget=(spell_bytes(blueprint.allowance), spell_bytes(size)),
+            sketch=((blueprint.backend, blueprint.seed), (options.backend, options.seed)),
         )
+        state, new, _ = plumbing.advance(_step, state, handoff, like=lambda _: ())
+        handoff = handoff._replace(sketch=new)
+        return dataclasses.replace(received, handoff=handoff, last_stage="sketch_moments"), state
 
-    return state._replace(
-        m=advanced(state.m, handoff.hyper.b1, square=False),
-        v=advanced(state.v, handoff.hyper.b2, square=True),
-    )
+    return optax.GradientTransformation(plumbing.initialiser(design, SketchState), update)
+
+
+@functools.partial(jax.jit, inline=True)
+def _step(state: SketchState, handoff: Handoff) -> tuple[SketchState, tuple[()]]:
+    def advanced(moment: str, decay: jax.Array) -> Any:
+        if getattr(state, moment) is None:
+            return None
+        new, weight = list(getattr(state, moment)), newest_weight(decay, handoff.anchor.count)
+        for tensor in state.blueprint.tensors:
+            grad = handoff.grads[tensor.index]
+            new[tensor.index] = _advance(state.of(tensor, moment), grad, weight, moment == "v")
+        return PerTensor(new)
+
+    return state._replace(m=advanced("m", handoff.hyper.b1), v=advanced("v", handoff.hyper.b2)), ()
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _advance(old: Sketched, grad: jax.Array, weight: jax.Array, square: bool) -> jax.Array:
+    return mix(old.buckets, old.sketcher.encode(grad, old.seed, square), weight)
 
 
 def _per_tensor(name: str, option: Any, layout: Layout, params: Any) -> list[Any]:
     values = per_leaf(name, option, params)
-    return [values[tensor.index] for tensor in layout.upgradable]
+    return [values[tensor.index] for tensor in layout.sketchable]
 
 
-def _lane_width(tensor: Tensor, total: int, align: bool) -> int:
-    tiling, columns = tensor.tiling, tensor.matrix.columns
-    width = min(max(total // tiling.lanes, 1), tiling.length)
+def _part_width(tensor: Tensor, total: int, align: bool) -> int:
+    striping, columns = tensor.striping, tensor.matrix.columns
+    width = min(max(total // striping.parts, 1), striping.length)
     # Folding whole rows lets XLA decode in vectorised runs; it costs under 1/8 of the width.
-    if align and not tiling.stripes and width >= 8 * columns:
+    if align and not striping.stripes and width >= 8 * columns:
         return width // columns * columns
     return width

@@ -1,54 +1,71 @@
 """The static half of a stage's state, from which its arrays, bytes and shardings all follow."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
+import importlib
 import json
 import math
-import sys
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 from jax.typing import DTypeLike
 
-from dosa_optax._storage.layout import Axes, Layout
+from dosa_optax._storage.layout import Layout, Tensor
+from dosa_optax._storage.specs import Spec
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+HEADER_BYTES = 8
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Slot:
-    """A state array before it is allocated."""
+    """A state array before it is allocated. All but a header start as zeros.
+
+    Attributes:
+      spec: how it is sharded, by what the user or Flax said.
+      follows: the parameter whose axes it keeps, and whose placement it therefore takes.
+      divisible: the axis to shard if the parameters are sharded and nothing says how.
+    """
 
     shape: tuple[int, ...]
     dtype: DTypeLike = jnp.float32
-    spec: tuple[Axes, ...] = ()
+    spec: Spec = ()
+    follows: int | None = None
+    divisible: int | None = None
     fill: Any = 0
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * jnp.dtype(self.dtype).itemsize
 
-    def spec_on(self, mesh: Mesh | AbstractMesh) -> PartitionSpec:
-        """The spec, less any axes that this mesh lacks or that do not divide the array."""
-        entries = []
-        for size, axes in zip(self.shape, self.spec, strict=False):
-            present = tuple(axis for axis in axes if axis in mesh.axis_names)
-            divides = size % math.prod(mesh.shape[axis] for axis in present) == 0
-            entries.append(present if present and divides else None)
-        return PartitionSpec(*entries)
+
+def beside(tensor: Tensor, shape: tuple[int, ...], dtype: DTypeLike = jnp.float32) -> Slot:
+    """An array with a tensor's axes, which shares the sharding of those that it keeps whole."""
+    pairs = zip(tensor.spec, tensor.shape, shape, strict=False)
+    spec = tuple(axes if kept == size else () for axes, size, kept in pairs)
+    return Slot(shape, dtype, spec, follows=tensor.index)
 
 
-def striped(layout: Layout, *shape: int, dtype: DTypeLike = jnp.float32) -> Slot:
-    """An array with a part of `shape` in every stripe."""
-    return Slot((*layout.stripes, *shape), dtype, layout.stripe_axes)
+def placeholder(tensor: Tensor, dtype: DTypeLike) -> Slot:
+    """Stands for a moment that a tensor lacks, in a tree that needs a leaf for every parameter."""
+    return beside(tensor, (1,) * len(tensor.shape), dtype)
 
 
 def total_bytes(slots: Any) -> int:
     return sum(slot.nbytes for slot in jax.tree.leaves(slots))
+
+
+class PerTensor(tuple[Any, ...]):
+    """One entry for each parameter. In the state that users hold, it is a tree like theirs."""
+
+
+jax.tree_util.register_pytree_node(
+    PerTensor, lambda entries: (tuple(entries), None), lambda _, entries: PerTensor(entries)
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -66,6 +83,13 @@ class Blueprint:
     def __post_init__(self) -> None:
         _teach_flax_to_skip(type(self))
 
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update(fields)
+        self.__post_init__()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Blueprint) and self._key == other._key
 
@@ -77,11 +101,14 @@ class Blueprint:
 
     @functools.cached_property
     def _key(self) -> str:
-        values = [getattr(self, field.name) for field in dataclasses.fields(self)]
-        return hashlib.sha256(repr((type(self).__name__, values)).encode()).hexdigest()
+        return hashlib.sha256(repr((type(self).__name__, self.__getstate__())).encode()).hexdigest()
 
+    @functools.cached_property
     def slots(self) -> Any:
         """The stage's state, with a `Slot` for every array."""
+        return self.design()
+
+    def design(self) -> Any:
         raise NotImplementedError
 
     def identity(self) -> list[Any]:
@@ -90,22 +117,19 @@ class Blueprint:
 
     @functools.cached_property
     def header(self) -> Slot:
-        """The format version, then 64 bits of fingerprint."""
+        """The format version and a fingerprint."""
         digest = hashlib.sha256(json.dumps([self.layout.identity(), self.identity()]).encode())
-        words = [FORMAT_VERSION, *np.frombuffer(digest.digest()[:8], "<u4")]
-        return Slot((3,), jnp.uint32, fill=np.array(words, np.uint32))
+        words = [FORMAT_VERSION, int.from_bytes(digest.digest()[:4], "little")]
+        return Slot((2,), jnp.uint32, fill=np.array(words, np.uint32))
 
     @property
     def nbytes(self) -> int:
-        return total_bytes(self.slots())
+        return total_bytes(self.slots)
 
 
 @functools.cache
-def _register_with(serialization: Any, kind: type) -> None:
-    serialization.register_serialization_state(kind, lambda _: {}, lambda template, _: template)
-
-
 def _teach_flax_to_skip(kind: type) -> None:
-    """`flax.serialization` rejects unknown nodes. Flax is optional, so it is never imported."""
-    if serialization := sys.modules.get("flax.serialization"):
-        _register_with(serialization, kind)
+    """`flax.serialization` rejects unknown nodes, and the user may import it at any time."""
+    with contextlib.suppress(ImportError):
+        register = importlib.import_module("flax.serialization").register_serialization_state
+        register(kind, lambda _: {}, lambda template, _: template)

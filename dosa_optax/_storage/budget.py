@@ -39,6 +39,9 @@ class Budget:
             f"size with its unit, such as '512MiB', '2GB' or '4096B'; got {budget!r}."
         )
 
+    def __str__(self) -> str:
+        return f"{float(100 * self.amount)}%" if self.is_share else f"{int(self.amount)}B"
+
     def bytes_for(self, parameters: int) -> int:
         return int(self.amount * ADAMW_BYTES * parameters if self.is_share else self.amount)
 

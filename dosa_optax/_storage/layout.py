@@ -2,29 +2,26 @@
 
 import collections
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding, PartitionSpec
 
 from dosa_optax._checks import require_options
-from dosa_optax._maths.anchors import Matrix
-from dosa_optax._maths.words import QUARTERS
-from dosa_optax._options import MOMENTUM_SIZES, Mask, Pins, Sharding
+from dosa_optax._maths.matrix import Matrix
+from dosa_optax._maths.momentum import FORMATS
+from dosa_optax._options import Mask, Pins, Sharding
+from dosa_optax._storage.specs import Axes, Spec, resolve_specs, sharded_axes, stripe_counts
+from dosa_optax._storage.striping import Striping
 from dosa_optax._storage.tiling import Tiling
-from dosa_optax._storage.trees import Leaf, named_leaves, per_leaf, resolve_mask
+from dosa_optax._storage.trees import Leaf, named_leaves, resolve_mask
 
-# One entry of a partition spec: the mesh axes that shard one tensor axis.
-Axes = tuple[str, ...]
-
-# Saved states depend on these four numbers.
+# Saved states depend on these numbers. A page's size is counted in elements of a tile.
 _SMALL_TENSOR = 1024
-_BLOCKS_PER_MODEL = 64
-_SMALLEST_PAGE = 32
-_LARGEST_PAGE = 2**16
+_FEWEST_TILES, _MOST_TILES = 64, 1024
+_SMALLEST_PAGE, _USUAL_PAGE = 2**7, 2**18
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,10 +36,10 @@ class Tensor:
     index: int
     name: str
     matrix: Matrix
-    spec: tuple[Axes, ...]
+    spec: Spec
     why_exact: str | None
     pins: tuple[str, ...]
-    tiling: Tiling
+    striping: Striping
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -52,26 +49,27 @@ class Tensor:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def one_block(self, block: jax.Array) -> Callable[[jax.Array], jax.Array]:
-        return lambda x: self.tiling.one_block(x, block, self.matrix.columns)
+    @property
+    def pinned_momentum(self) -> str | None:
+        return next((pin for pin in self.pins if pin in FORMATS), None)
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """All tensors, and the shape of a page: `page_words` words in each stripe."""
+    """All tensors, and the shape of a page: `page_length` values in each stripe."""
 
     tensors: tuple[Tensor, ...]
     stripe_axes: tuple[Axes, ...]
     stripes: tuple[int, ...]
-    page_words: int
+    page_length: int
 
-    @property
+    @functools.cached_property
     def parameters(self) -> int:
         return sum(tensor.size for tensor in self.tensors)
 
     @property
-    def page_bytes(self) -> int:
-        return 4 * self.page_words * math.prod(self.stripes)
+    def page_size(self) -> int:
+        return self.page_length * math.prod(self.stripes)
 
     @property
     def exact(self) -> list[Tensor]:
@@ -82,16 +80,31 @@ class Layout:
         return [tensor for tensor in self.tensors if not tensor.why_exact]
 
     @property
-    def upgradable(self) -> list[Tensor]:
-        """The compressed tensors that may have sketches and pages."""
+    def sketchable(self) -> list[Tensor]:
         return [tensor for tensor in self.compressed if "floor" not in tensor.pins]
+
+    @property
+    def unpinned(self) -> list[Tensor]:
+        """The compressed tensors that may have dense momentum and pages."""
+        return [tensor for tensor in self.compressed if not tensor.pins]
+
+    @property
+    def pinned_bytes(self) -> int:
+        """The moments that `Pins` gives to compressed tensors."""
+        bits = {"v": 32} | {name: each.bits for name, each in FORMATS.items()}
+        return sum(t.size * bits.get(pin, 0) // 8 for t in self.compressed for pin in t.pins)
+
+    def tiling(self, tensor: Tensor) -> Tiling:
+        if not self.stripes:
+            return Tiling.joining_rows(tensor.matrix, self.page_size)
+        cuts = [tensor.striping.cut(axis) for axis in range(len(tensor.shape))]
+        return Tiling.fitting(tensor.shape, cuts, tensor.matrix.stacked, self.page_size)
 
     def identity(self) -> list[Any]:
         """What stored numbers depend on, for the fingerprint. Mesh axis names are not part."""
         return [
-            [t.name, t.matrix, bool(t.why_exact), t.tiling.sharded_axes, t.tiling.span]
-            for t in self.tensors
-        ] + [self.stripes, self.page_words]
+            [t.name, t.matrix, bool(t.why_exact), t.striping.sharded_axes] for t in self.tensors
+        ] + [self.stripes, self.page_length]
 
     def gradient_leaves(self, grads: Any) -> list[jax.Array]:
         """The leaves of `grads`, checked against the parameters that made this layout."""
@@ -130,24 +143,21 @@ class Hints:
         shapes = [_checked_shape(leaf, "parameter") for leaf in leaves]
         stacked = resolve_mask("stacked", self.stacked, params)
         pins = _resolve_pins(self.pins or Pins(), params)
-        specs = _resolve_specs(self.sharding, params, shapes)
-        stripe_axes = _disjoint_axes(specs)
-        stripes = tuple(_stripe_count(self.sharding or Sharding(), axes) for axes in stripe_axes)
         matrices = [Matrix.squarest(s, stacked[k] and len(s) > 0) for k, s in enumerate(shapes)]
-        page_words = _page_words(sum(map(math.prod, shapes)), math.prod(stripes))
-        if not stripes:
-            page_words = _fit_to_rows(page_words, matrices)
+        specs, stripe_axes = resolve_specs(self.sharding, params, matrices)
+        stripes = stripe_counts(self.sharding or Sharding(), stripe_axes)
 
         tensors = []
         for index, (leaf, matrix, spec) in enumerate(zip(leaves, matrices, specs, strict=True)):
-            sharded = tuple(spec.index(axes) if axes in spec else None for axes in stripe_axes)
-            # A block cannot stay inside one layer when the layers themselves are sharded.
-            slices = 1 if 0 in sharded else matrix.slices
-            span = page_words if stripes else _row_aligned_span(matrix, page_words)
-            tiling = Tiling(matrix.shape, stripes, sharded, slices, span)
+            sharded = sharded_axes(matrix, spec, stripe_axes)
+            # A stripe cannot keep layers apart when the layers themselves are sharded.
+            striping = Striping(
+                matrix.shape, stripes, sharded, 1 if 0 in sharded else matrix.layers
+            )
             why_exact = _why_exact(matrix, pins[index])
-            tensors.append(Tensor(index, leaf.name, matrix, spec, why_exact, pins[index], tiling))
-        return Layout(tuple(tensors), stripe_axes, stripes, page_words)
+            tensors.append(Tensor(index, leaf.name, matrix, spec, why_exact, pins[index], striping))
+        page_length = _page_length(sum(map(math.prod, shapes)), math.prod(stripes))
+        return Layout(tuple(tensors), stripe_axes, stripes, _fit_to_rows(page_length, tensors))
 
 
 def _checked_shape(leaf: Leaf, role: str) -> tuple[int, ...]:
@@ -167,7 +177,7 @@ def _checked_shape(leaf: Leaf, role: str) -> tuple[int, ...]:
 
 
 def _why_exact(matrix: Matrix, pins: tuple[str, ...]) -> str | None:
-    if matrix.slices * matrix.rows * matrix.columns == 0:
+    if matrix.layers * matrix.rows * matrix.columns == 0:
         return "empty"
     if min(matrix.rows, matrix.columns) == 1:
         return "vector"
@@ -176,30 +186,26 @@ def _why_exact(matrix: Matrix, pins: tuple[str, ...]) -> str | None:
     return "pinned" if "exact" in pins else None
 
 
-def _page_words(parameters: int, stripes: int) -> int:
-    """Small enough to divide a budget finely, large enough that a block is real work."""
-    words = min(parameters // (_BLOCKS_PER_MODEL * QUARTERS), _LARGEST_PAGE)
-    words = max(words, _SMALL_TENSOR // QUARTERS) // stripes
-    return max(2 ** (max(words, 1).bit_length() - 1), _SMALLEST_PAGE)
+def _page_length(parameters: int, stripes: int) -> int:
+    """Small enough to divide a budget finely, large enough that a tile is real work."""
+    size = max(min(parameters // _FEWEST_TILES, _USUAL_PAGE), parameters // _MOST_TILES)
+    length = max(max(size, _SMALL_TENSOR) // stripes, _SMALLEST_PAGE)
+    return 2 ** (length.bit_length() - 1)
 
 
-def _fit_to_rows(page_words: int, matrices: list[Matrix]) -> int:
-    """Shrinks a page to a multiple of the row lengths that cover the most parameters."""
+def _fit_to_rows(page_length: int, tensors: list[Tensor]) -> int:
+    """Shrinks a page to a multiple of four of the rows that cover the most parameters."""
     weights: collections.Counter[int] = collections.Counter()
-    for matrix in matrices:
+    for tensor in tensors:
+        matrix, striping = tensor.matrix, tensor.striping
         if not _why_exact(matrix, pins=()):
-            weights[matrix.columns] += math.prod(matrix.shape)
+            shared_by = math.prod(map(striping.cut, matrix.column_axes))
+            weights[4 * matrix.columns // shared_by] += tensor.size
     common = 1
-    for columns, _ in sorted(weights.items(), key=lambda item: (-item[1], item[0])):
-        if math.lcm(common, columns) <= page_words:
-            common = math.lcm(common, columns)
-    return page_words // common * common
-
-
-def _row_aligned_span(matrix: Matrix, page_words: int) -> int:
-    """Whole rows per page if that wastes little: XLA then reads pages in vectorised runs."""
-    span = page_words // matrix.columns * matrix.columns if matrix.columns else 0
-    return span if 8 * span >= 7 * page_words else page_words
+    for rows, _ in sorted(weights.items(), key=lambda item: (-item[1], item[0])):
+        if math.lcm(common, rows) <= page_length:
+            common = math.lcm(common, rows)
+    return page_length // common * common
 
 
 def _resolve_pins(pins: Pins, params: Any) -> list[tuple[str, ...]]:
@@ -210,7 +216,7 @@ def _resolve_pins(pins: Pins, params: Any) -> list[tuple[str, ...]]:
     resolved = []
     for index, leaf in enumerate(named_leaves(params)):
         chosen = tuple(name for name, mask in masks.items() if mask[index])
-        v_with_momentum = len(chosen) == 2 and chosen[0] == "v" and chosen[1] in MOMENTUM_SIZES
+        v_with_momentum = len(chosen) == 2 and chosen[0] == "v" and chosen[1] in FORMATS
         if len(chosen) > 1 and not v_with_momentum:
             raise ValueError(
                 f"`pins` holds {leaf.name!r} at {' and '.join(chosen)} at once. Keep one, or "
@@ -218,46 +224,3 @@ def _resolve_pins(pins: Pins, params: Any) -> list[tuple[str, ...]]:
             )
         resolved.append(chosen)
     return resolved
-
-
-def _resolve_specs(
-    sharding: Sharding | None, params: Any, shapes: list[tuple[int, ...]]
-) -> list[tuple[Axes, ...]]:
-    leaves = named_leaves(params)
-    explicit = sharding is not None and sharding.specs is not None
-    if sharding is not None and explicit:
-        given = per_leaf("sharding.specs", sharding.specs, params)
-    else:
-        given = [leaf.partitioning for leaf in leaves]
-    specs = []
-    for leaf, shape, spec in zip(leaves, shapes, given, strict=True):
-        spec = spec.spec if isinstance(spec, NamedSharding) else spec
-        valid = spec is None or (isinstance(spec, PartitionSpec) and len(spec) <= len(shape))
-        if explicit and not valid:
-            raise ValueError(
-                f"`sharding.specs` must give {leaf.name!r}, of shape {shape}, a PartitionSpec "
-                f"or NamedSharding of at most that rank; got {spec!r}."
-            )
-        entries = [(e,) if isinstance(e, str) else tuple(e or ()) for e in spec or ()]
-        specs.append(tuple(entries[: len(shape)]))
-    # Metadata with many names is logical, not a mesh; a stripe axis for each would be absurd.
-    if not explicit and len(_disjoint_axes(specs)) > 2:
-        return [()] * len(leaves)
-    return specs
-
-
-def _disjoint_axes(specs: list[tuple[Axes, ...]]) -> tuple[Axes, ...]:
-    """The spec entries in order of appearance, less any that reuse a mesh axis."""
-    chosen: list[Axes] = []
-    for axes in (axes for spec in specs for axes in spec if axes):
-        if not any(set(axes) & set(earlier) for earlier in chosen):
-            chosen.append(axes)
-    return tuple(chosen)
-
-
-def _stripe_count(sharding: Sharding, axes: Axes) -> int:
-    if not isinstance(sharding.stripes, Mapping):
-        return int(sharding.stripes)
-    if missing := [axis for axis in axes if axis not in sharding.stripes]:
-        raise ValueError(f"`Sharding.stripes` has no count for the mesh axis {missing[0]!r}.")
-    return math.prod(int(sharding.stripes[axis]) for axis in axes)

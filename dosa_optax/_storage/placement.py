@@ -1,5 +1,6 @@
 """Putting state on devices, on Auto and Explicit meshes alike."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,96 +10,124 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from dosa_optax._storage.blueprint import Slot
 from dosa_optax._storage.layout import Layout
+from dosa_optax._storage.specs import Spec, as_spec
+
+
+def dividing(spec: Spec, shape: tuple[int, ...], mesh: Mesh | AbstractMesh) -> Spec:
+    """`spec`, less the entries whose mesh axes do not divide the array."""
+    return tuple(
+        axes if size % math.prod(mesh.shape.get(axis, 1) for axis in axes) == 0 else ()
+        for axes, size in zip(spec, shape, strict=False)
+    )
+
+
+def sharding_on(mesh: Mesh | AbstractMesh, spec: Spec, shape: tuple[int, ...]) -> NamedSharding:
+    """The part of `spec` that this mesh can give the array."""
+    present = tuple(tuple(axis for axis in axes if axis in mesh.axis_names) for axes in spec)
+    return NamedSharding(mesh, PartitionSpec(*(a or None for a in dividing(present, shape, mesh))))
 
 
 def allocate(slots: Any, params: Any) -> Any:
-    """Arrays for `slots`, sharded over the mesh that is in force or that holds `params`."""
-    mesh = _concrete_mesh(params) or abstract_mesh(params)
+    """Arrays for `slots`, placed as the parameters are, or else as their specs say."""
+    leaves = jax.tree.leaves(params)
+    # Under a trace even a constant is a tracer, and only the abstract mesh may be used.
+    traced = isinstance(jnp.zeros(()), jax.core.Tracer)
+    seen = [_sharding_of(leaf, traced) for leaf in leaves]
+    specs = [as_spec(each) if isinstance(each, NamedSharding) else () for each in seen]
+    in_use = tuple(dict.fromkeys(axis for spec in specs for axes in spec for axis in axes))
+    meshes = [each.mesh for each in seen if isinstance(each, NamedSharding) and not each.mesh.empty]
+    mesh = next((mesh for mesh in meshes if isinstance(mesh, Mesh)), mesh_around(params))
+
+    def spec_of(slot: Slot, mesh: Mesh | AbstractMesh) -> Spec:
+        if any(axis in mesh.axis_names for axes in slot.spec for axis in axes):
+            return slot.spec
+        if slot.follows is not None:
+            return specs[slot.follows]
+        return () if slot.divisible is None else (*[()] * slot.divisible, in_use)
 
     def create(slot: Slot) -> jax.Array:
+        if mesh is None:
+            device = seen[slot.follows or 0]
+            single = isinstance(device, jax.sharding.SingleDeviceSharding)
+            return jnp.full(slot.shape, slot.fill, slot.dtype, device=device if single else None)
+        spec = spec_of(slot, mesh)
         if isinstance(mesh, Mesh):
-            sharding = NamedSharding(mesh, slot.spec_on(mesh))
-            return jnp.full(slot.shape, slot.fill, slot.dtype, device=sharding)
+            device = sharding_on(mesh, spec, slot.shape)
+            return jnp.full(slot.shape, slot.fill, slot.dtype, device=device)
         array = jnp.full(slot.shape, slot.fill, slot.dtype)
-        return array if mesh is None else _constrain(array, slot, mesh)
+        return _constrain(array, spec, mesh) if any(spec) else array
 
     return jax.tree.map(create, slots)
 
 
-def allocate_like(slot: Slot, param: Any, params: Any) -> jax.Array:
-    """Zeros for a slot of a parameter's shape: by its spec, or else sharded as the parameter."""
-    return allocate(slot, params) if any(slot.spec) else jnp.zeros_like(param, slot.dtype)
-
-
-def keep_sharded(state: Any, slots: Any, inputs: Any) -> Any:
-    """Holds an updated state to its specs, so that XLA does not choose other shardings."""
-    mesh = abstract_mesh(inputs)
-    if mesh is None:
+def keep_sharded(state: Any, inputs: Any) -> Any:
+    """Holds an updated bare state to its specs, so that XLA does not choose other shardings."""
+    mesh, layout = mesh_around(inputs), state.blueprint.layout
+    if mesh is None or mesh.explicit_axes or not _names_this_mesh(layout, mesh):
         return state
-    return jax.tree.map(lambda array, slot: _constrain(array, slot, mesh), state, slots)
+    return jax.tree.map(
+        lambda x, slot: _constrain(x, slot.spec, mesh), state, state.blueprint.slots
+    )
 
 
-def call_on_any_mesh(function: Callable[..., Any], *arguments: Any, like: Any) -> Any:
-    """Calls `function`, whose result has the structure and shardings of `like`.
+def tiles_are_local(layout: Layout, inputs: Any) -> bool:
+    """Whether a slice of a tile is known to need nothing from another device."""
+    mesh = mesh_around(inputs)
+    if mesh is None or mesh.size == 1:
+        return True
+    return _names_this_mesh(layout, mesh) and all(
+        tensor.striping.cut(axis) % math.prod(mesh.shape[name] for name in axes) == 0
+        for tensor in layout.unpinned
+        for axis, axes in enumerate(tensor.spec)
+    )
+
+
+def call_on_any_mesh(function: Callable[..., Any], *arguments: Any, like: Any = None) -> Any:
+    """Calls `function`. Where `like`, a prefix of its result, has an array, so is that sharded.
 
     On an Explicit mesh every reshape would need an annotation, so XLA is left to partition
     the inside, as it does on an Auto mesh.
     """
-    mesh = abstract_mesh(arguments)
+    mesh = mesh_around(arguments)
     if mesh is None or not mesh.explicit_axes:
         return function(*arguments)
-    shardings = jax.tree.map(lambda x: NamedSharding(mesh, jax.typeof(x).sharding.spec), like)
+
+    def sharding(x: Any) -> NamedSharding:
+        return NamedSharding(mesh, PartitionSpec() if x is None else jax.typeof(x).sharding.spec)
 
     @jax.jit
     def automatic(*arguments: Any) -> Any:
+        shardings = jax.tree.map(sharding, like, is_leaf=lambda node: node is None)
         with jax.sharding.use_abstract_mesh(mesh):
             return jax.sharding.auto_axes(function, out_sharding=shardings)(*arguments)
 
     return automatic(*arguments)
 
 
-def abstract_mesh(tree: Any) -> AbstractMesh | None:
-    """The mesh around `tree`. None on one device and inside `shard_map`."""
-    meshes = [jax.sharding.get_abstract_mesh()] + [
-        jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree) if _is_array(leaf)
-    ]
+def mesh_around(tree: Any) -> AbstractMesh | None:
+    """The mesh that is in force or that holds `tree`. None on one device and in `shard_map`."""
+    arrays = (leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array))
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
     mesh = next((mesh for mesh in meshes if not mesh.empty), None)
     return None if mesh is None or mesh.manual_axes else mesh
 
 
-def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array)
-
-
-def _concrete_mesh(tree: Any) -> Mesh | None:
-    # Under a trace even a constant is a tracer, and only the abstract mesh may be used.
-    if isinstance(jnp.zeros(()), jax.core.Tracer):
+def _sharding_of(leaf: Any, traced: bool) -> jax.sharding.Sharding | None:
+    if not isinstance(leaf, jax.Array):
         return None
-    for leaf in filter(_is_array, jax.tree.leaves(tree)):
-        sharding = None if isinstance(leaf, jax.core.Tracer) else leaf.sharding
-        if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh):
-            return sharding.mesh
-    return None
+    if traced or isinstance(leaf, jax.core.Tracer):
+        return jax.typeof(leaf).sharding
+    return leaf.sharding if leaf.committed else None
 
 
-def _constrain(array: jax.Array, slot: Slot, mesh: AbstractMesh) -> jax.Array:
-    spec = slot.spec_on(mesh)
-
-    def along(kind: tuple[str, ...]) -> NamedSharding:
-        entries = [(entry,) if isinstance(entry, str) else entry or () for entry in spec]
-        kept = [tuple(axis for axis in entry if axis in kind) or None for entry in entries]
-        return NamedSharding(mesh, PartitionSpec(*kept))
-
-    if mesh.explicit_axes:
-        return jax.sharding.reshard(array, along(mesh.explicit_axes))
-    return jax.lax.with_sharding_constraint(array, along(mesh.auto_axes))
+def _names_this_mesh(layout: Layout, mesh: AbstractMesh) -> bool:
+    """False without specs, and for logical names, whose meaning only the user's rules know."""
+    names = {name for tensor in layout.tensors for axes in tensor.spec for name in axes}
+    return bool(names) and names <= set(mesh.axis_names)
 
 
-def by_platform(
-    layout: Layout, grads: Any, *, cpu: Callable[[], Any], fused: Callable[[], Any]
-) -> Any:
-    """Runs `cpu`, which may loop over small pieces, only on a single CPU device."""
-    mesh = abstract_mesh(grads)
-    if layout.stripes or (mesh is not None and mesh.size > 1):
-        return fused()
-    return jax.lax.platform_dependent(cpu=cpu, default=fused)
+def _constrain(array: jax.Array, spec: Spec, mesh: AbstractMesh) -> jax.Array:
+    kind = mesh.explicit_axes or mesh.auto_axes
+    spec = tuple(tuple(axis for axis in axes if axis in kind) for axes in spec)
+    place = jax.sharding.reshard if mesh.explicit_axes else jax.lax.with_sharding_constraint
+    return place(array, sharding_on(mesh, spec, array.shape))

@@ -1,129 +1,161 @@
-"""One fixed pool of equal pages, its page table, and reading moments back from it."""
+"""One fixed pool of equal pages, and the ledger that says which tile holds which."""
 
+import dataclasses
+import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from dosa_optax._maths import words
-from dosa_optax._maths.numerics import lift
-from dosa_optax._maths.words import QUARTERS
-from dosa_optax._storage.blueprint import Slot, striped
+from dosa_optax import _xla
+from dosa_optax._maths import tiers
+from dosa_optax._maths.numerics import lift, pad_axis
+from dosa_optax._maths.tiers import Tier
+from dosa_optax._storage.blueprint import Slot
 from dosa_optax._storage.layout import Layout
+from dosa_optax._storage.striping import Striping
 
-UNOWNED = -1
+_LANES = 128
 
 
 class Ledger(NamedTuple):
-    """What each block holds.
+    """What each tile holds. The second axis is the moment: `v`, then momentum.
 
     Attributes:
-      pages: `[blocks, 2, 4]`: the pages of `v`, then of momentum, or `UNOWNED`. Exact `v` has
-        four; momentum has one for each byte of its format.
-      age: `[blocks, 2]`: updates that each moment has seen.
-      peak: `[*stripes, blocks]`: the largest momentum, which scales int8.
-      energy: `[blocks]`: the squared norm of the block's last update, for clipping. With
-        sketches in use it is kept up only for blocks that hold pages.
+      pages: `[tiles, 2, planes]`: the page of each plane, counted from 1; 0 for none.
+      age: `[tiles, 2]`: the updates that the moment has seen.
+      written: `[tiles, 2]`: the bytes a value in which it was last stored; 0 if it is new.
+      peak: `[tiles]`: the largest momentum, which scales int8. None without that tier.
     """
 
     pages: jax.Array
     age: jax.Array
-    peak: jax.Array
-    energy: jax.Array
+    written: jax.Array
+    peak: jax.Array | None
 
     @property
-    def held(self) -> jax.Array:
-        """`[blocks, 2]` page counts, which are also bytes per parameter."""
-        return jnp.sum(self.pages != UNOWNED, axis=-1, dtype=jnp.int32)
-
-    def window(self, start: int | jax.Array, count: int) -> "Ledger":
-        """The entries of `count` blocks."""
-        return Ledger(
-            *(
-                jax.lax.dynamic_slice_in_dim(field, start, count, axis)
-                for field, axis in zip(self, (0, 0, -1, 0), strict=True)
-            )
-        )
+    def planes(self) -> jax.Array:
+        """`[tiles, 2]`: the pages held."""
+        return jnp.sum(self.pages > 0, axis=-1, dtype=jnp.int32)
 
 
-class Moments(NamedTuple):
-    """Pooled moments, element by element. One exists where its age is positive."""
+class Queue(NamedTuple):
+    """The marked indices in order, and for each index and the end, how many lie before it."""
 
-    v_age: jax.Array
-    v: jax.Array
-    momentum_age: jax.Array
-    momentum: jax.Array
+    members: jax.Array
+    ahead: jax.Array
 
-
-def pool_slot(layout: Layout, pages: int) -> Slot:
-    return striped(layout, pages, layout.page_words, dtype=jnp.uint32)
-
-
-def ledger_slots(layout: Layout, pinned: np.ndarray) -> Ledger:
-    """The ledger at the start, when only the `[blocks, 2]` pinned page counts are held."""
-    blocks = len(pinned)
-    wanted = np.arange(QUARTERS) < pinned[..., None]
-    pages = np.where(wanted, np.cumsum(wanted).reshape(wanted.shape) - 1, UNOWNED)
-    slots = (
-        Slot(pages.shape, jnp.int32, fill=pages.astype(np.int32)),
-        Slot((blocks, 2), jnp.int32),
-        striped(layout, blocks),
-        Slot((blocks,)),
-    )
-    return Ledger._make(slots)
+    @classmethod
+    def of(cls, marked: jax.Array) -> "Queue":
+        ahead = _xla.sums_before(marked)
+        indices = jnp.arange(len(marked), dtype=jnp.int32)
+        places = jnp.where(marked, ahead[:-1], len(marked))
+        return cls(jnp.zeros_like(indices).at[places].set(indices, mode="drop"), ahead)
 
 
-def reassign(ledger: Ledger, wanted_counts: jax.Array, capacity: int) -> Ledger:
-    """Frees and assigns pages so that each block holds `wanted_counts`. Kept pages stay put."""
-    wanted = jnp.arange(QUARTERS)[None, None] < wanted_counts[..., None]
-    kept = wanted & (ledger.pages != UNOWNED)
-    in_use = jnp.zeros(capacity, bool).at[jnp.where(kept, ledger.pages, capacity)]
-    free_first = jnp.argsort(in_use.set(True, mode="drop"), stable=True).astype(jnp.int32)
-    place_in_queue = jnp.cumsum(wanted & ~kept).reshape(wanted.shape) - 1
-    fresh = jnp.where(wanted, free_first[place_in_queue], UNOWNED)
+def plane_bytes(offered: tuple[Tier, ...]) -> int:
+    """The widest plane that every tier is made of."""
+    return min(tier.nbytes for tier in offered)
+
+
+def pool_slot(layout: Layout, pages: int, offered: tuple[Tier, ...]) -> Slot:
+    """`[pages, ...]`, with an axis for each set of stripes, and at least the two that a TPU tiles."""
+    stripes, inner = _page_factors(layout.stripes, layout.page_length)
+    shape = (pages, *(a * b for a, b in zip(stripes, inner, strict=True)))
+    return Slot(shape, f"uint{8 * plane_bytes(offered)}", ((), *layout.stripe_axes), divisible=1)
+
+
+def ledger_slots(tiles: int, offered: tuple[Tier, ...]) -> Ledger:
+    planes = max(tier.nbytes for tier in offered) // plane_bytes(offered)
+    peak = Slot((tiles,)) if tiers.TIERS["int8"] in offered else None
+    per_moment = (Slot((tiles, 2), dtype) for dtype in (jnp.int32, jnp.int8))
+    return Ledger._make([Slot((tiles, 2, planes), jnp.int32), *per_moment, peak])
+
+
+def reassign(ledger: Ledger, planes: jax.Array, capacity: int) -> Ledger:
+    """Frees and assigns pages so that each tile holds `planes`. Kept pages stay put."""
+    wanted = jnp.arange(ledger.pages.shape[-1])[None, None] < planes[..., None]
+    kept = ledger.pages * wanted
+    free = jnp.ones(capacity + 1, bool).at[kept].set(False).at[0].set(False)
+    new = wanted & (kept == 0)
+    fresh = Queue.of(free).members[Queue.of(new.ravel()).ahead[:-1]].reshape(new.shape)
     # A wider format reads its old pages once more. A narrower one has lost some, and restarts.
-    survives = wanted_counts >= ledger.held
-    return ledger._replace(pages=jnp.where(kept, ledger.pages, fresh), age=ledger.age * survives)
-
-
-def read_v(pool: jax.Array, ledger: Ledger, span: int) -> jax.Array:
-    """`[*stripes, blocks, 4, span]`; arbitrary for blocks without `v`."""
-    return words.as_floats(_gather(pool, ledger.pages[:, 0], span))
-
-
-def read_momentum(pool: jax.Array, ledger: Ledger, span: int) -> jax.Array:
-    """`[*stripes, blocks, 4, span]`; arbitrary for blocks without momentum."""
-    size = ledger.held[:, 1]
-    pages = jnp.take_along_axis(ledger.pages[:, 1], words.page_of_quarter(size), axis=1)
-    return words.unpack(_gather(pool, pages, span), size, ledger.peak)
-
-
-def read(pool: jax.Array, ledger: Ledger, span: int) -> Moments:
-    """The moments of a window of the ledger. XLA fuses this into whatever reads them."""
-    v = read_v(pool, ledger, span)
-    age_v, age_momentum = (spread(ledger.age[:, moment], v.shape) for moment in (0, 1))
-    return Moments(age_v, v, age_momentum, read_momentum(pool, ledger, span))
-
-
-def spread(per_block: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """Gives every element of `[*stripes, blocks, 4, span]` the value of its block."""
-    return jnp.broadcast_to(lift(per_block[:, None, None], len(shape)), shape)
-
-
-def write(pool: jax.Array, pages: jax.Array, contents: jax.Array) -> jax.Array:
-    """Stores `[*stripes, *pages.shape, page_words]`, skipping unowned pages."""
-    pages = jnp.where(pages == UNOWNED, pool.shape[-2], pages)
-    return pool.at[..., pages, :].set(contents, mode="drop")
-
-
-def _gather(pool: jax.Array, pages: jax.Array, span: int) -> jax.Array:
-    rank = pool.ndim - 2
-    dimensions = jax.lax.GatherDimensionNumbers(
-        offset_dims=(*range(rank), rank + pages.ndim),
-        collapsed_slice_dims=(rank,),
-        start_index_map=(rank,),
+    survives = planes >= ledger.planes
+    return ledger._replace(
+        pages=jnp.where(new, fresh, kept),
+        age=ledger.age * survives,
+        written=ledger.written * survives,
     )
-    sizes = (*pool.shape[:rank], 1, span)
-    indices = jnp.maximum(pages, 0)[..., None]
-    return jax.lax.gather(pool, indices, dimensions, sizes, mode="promise_in_bounds")
+
+
+@dataclasses.dataclass(frozen=True)
+class Pages:
+    """Moves one tensor's tiles, `[count, *tile_shape]`, to and from the pool.
+
+    A stripe of a tile goes to the same stripe of its page, and so stays on its device.
+    """
+
+    tile_shape: tuple[int, ...]
+    stripes: tuple[int, ...]
+    sharded_axes: tuple[int | None, ...]
+    page_length: int
+
+    def read(self, pool: jax.Array, pages: jax.Array) -> list[jax.Array]:
+        """The planes on `[count, planes]` pages."""
+        taken = (
+            pool.at[column - 1].get(mode="clip", wrap_negative_indices=False) for column in pages.T
+        )
+        return list(map(self._from_pages, taken))
+
+    def write(
+        self, pool: jax.Array, pages: jax.Array, planes: list[jax.Array], skipping: bool
+    ) -> jax.Array:
+        """With `skipping` it takes any number of tiles and skips page 0; without, just one."""
+        for column, plane in zip(pages.T, map(self._to_pages, planes), strict=True):
+            if skipping:
+                target = pool.at[column - 1]
+                pool = target.set(
+                    plane, mode="drop", unique_indices=True, wrap_negative_indices=False
+                )
+            else:
+                pool = jax.lax.dynamic_update_slice_in_dim(pool, plane, column[0] - 1, 0)
+        return pool
+
+    def _striping(self, count: int) -> Striping:
+        axes = tuple(None if axis is None else axis + 1 for axis in self.sharded_axes)
+        return Striping((count, *self.tile_shape), self.stripes, axes, count)
+
+    def _interleaving(self) -> tuple[list[int], list[int], list[int]]:
+        """The order that takes `[*stripes, count, *inner]` to a page's axes."""
+        stripes, inner = _page_factors(self.stripes, self.page_length)
+        rank = len(stripes)
+        return stripes, inner, [rank, *(a for k in range(rank) for a in (k, rank + 1 + k))]
+
+    def _to_pages(self, tiles: jax.Array) -> jax.Array:
+        (stripes, inner, order), count = self._interleaving(), len(tiles)
+        flat = self._striping(count).to_stripes(tiles)
+        # A TPU pads whole rows of a page far faster than it pads a flat array.
+        run = math.gcd(flat.shape[-1], _LANES, self.page_length)
+        runs = pad_axis(flat.reshape(*flat.shape[:-1], -1, run), -2, self.page_length // run)
+        pages = runs.reshape(*stripes, count, *inner).transpose(order)
+        return pages.reshape(count, *(a * b for a, b in zip(stripes, inner, strict=True)))
+
+    def _from_pages(self, pages: jax.Array) -> jax.Array:
+        (stripes, inner, order), count = self._interleaving(), len(pages)
+        sizes, striping = (*stripes, count, *inner), self._striping(count)
+        split = pages.reshape([sizes[axis] for axis in order])
+        run = math.gcd(striping.length, _LANES, self.page_length)
+        runs = jnp.moveaxis(split, range(len(order)), order).reshape(*self.stripes, count, -1, run)
+        used = runs[..., : striping.length // run, :]
+        return striping.from_stripes(used.reshape(*self.stripes, count, -1))
+
+
+def per_tile(values: jax.Array, rank: int) -> jax.Array:
+    """`[count]` values in a shape that broadcasts to tiles of this rank."""
+    return lift(values, rank).T
+
+
+def _page_factors(stripes: tuple[int, ...], length: int) -> tuple[list[int], list[int]]:
+    """The stripes along each axis of a page, and the length of each."""
+    padded, lanes = [*stripes, 1, 1][: max(len(stripes), 2)], math.gcd(length, _LANES)
+    return padded, [length // lanes, *[1] * (len(padded) - 2), lanes]

@@ -1,27 +1,64 @@
-"""Probes: a few fixed coordinates of every block, which stand in for the whole (our extension)."""
+"""Probes: a few fixed coordinates of every layer, which stand in for the whole (our extension)."""
+
+import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from dosa_optax._maths import hashing
-from dosa_optax._storage.tiling import Tiling
+
+View = Callable[[jax.Array], jax.Array]
+
+_MOST_STRATIFIED = 2**31 - 1
 
 
-def positions(lengths: np.ndarray, count: int, seed: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`[blocks, count]` offsets, one from each of equal strata, and the strata's sizes.
+def view(shape: tuple[int, ...], layers: int, count: int, seed: jax.Array) -> View:
+    """Takes `[layers, count]` values from any array that broadcasts to `shape`.
 
-    Sums weighted by those sizes are unbiased, and exact once `count` reaches a block's length.
+    There is one from each of `count` equal strata. Axes past what int32 can count are drawn whole.
     """
-    length = jnp.asarray(lengths, jnp.uint32)[:, None]
-    edges = jnp.arange(count + 1, dtype=jnp.uint32)[None] * length // count
-    sizes = edges[:, 1:] - edges[:, :-1]
-    inside = hashing.hash_grid((len(lengths), count), seed) % jnp.maximum(sizes, 1)
-    return (edges[:, :-1] + inside).astype(jnp.int32), sizes.astype(jnp.float32)
+    layer_shape = shape[layers > 1 :]
+    drawn = _drawn_axes(layer_shape)
+    starts, sizes = _strata(np.array([math.prod(layer_shape[drawn:])]), count)
+
+    def below(bound: ArrayLike, draw: int) -> jax.Array:
+        words = hashing.hash_grid((layers, count), hashing.derive_seed(seed, draw))
+        return (words % jnp.asarray(bound, jnp.uint32)).astype(jnp.int32)
+
+    indices = [jnp.arange(layers, dtype=jnp.int32)[:, None]] * (layers > 1)
+    indices += [below(size, axis + 1) for axis, size in enumerate(layer_shape[:drawn])]
+    indices += jnp.unravel_index(starts + below(jnp.maximum(sizes, 1), 0), layer_shape[drawn:])
+
+    def take(x: jax.Array) -> jax.Array:
+        at = tuple(index * (size > 1) for index, size in zip(indices, x.shape, strict=False))
+        return x.at[at].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    return take
 
 
-def sample(tiling: Tiling, offsets: jax.Array, x: jax.Array) -> jax.Array:
-    """`[*stripes, blocks, count]` values of `x`."""
-    blocks = tiling.to_blocks(x).reshape(*tiling.stripes, tiling.blocks, -1)
-    rows = jnp.arange(tiling.blocks, dtype=jnp.int32)[:, None]
-    return blocks.at[..., rows, offsets].get(mode="promise_in_bounds")
+def weights(layer_shapes: list[tuple[int, ...]], count: int) -> jax.Array:
+    """`[len(layer_shapes), count]`: the elements that each probe stands for.
+
+    Sums so weighted are unbiased, and exact once `count` reaches a layer's size.
+    """
+    parts = [
+        (shape[:drawn], shape[drawn:]) for shape in layer_shapes for drawn in [_drawn_axes(shape)]
+    ]
+    drawn, stratified = (
+        np.array([math.prod(p) for p in part]) for part in zip(*parts, strict=True)
+    )
+    return _strata(stratified, count)[1].astype(jnp.float32) * drawn[:, None].astype(np.float32)
+
+
+def _drawn_axes(shape: tuple[int, ...]) -> int:
+    return next(a for a in range(len(shape)) if math.prod(shape[a:]) <= _MOST_STRATIFIED)
+
+
+def _strata(lengths: np.ndarray, count: int) -> tuple[jax.Array, jax.Array]:
+    """Where each stratum starts, and its size."""
+    size, longer = (part[:, None].astype(np.int32) for part in np.divmod(lengths, count))
+    index = jnp.arange(count, dtype=jnp.int32)[None]
+    return index * size + jnp.minimum(index, longer), size + (index < longer)

@@ -1,129 +1,188 @@
-"""Views of a tensor as stripes and blocks. They only reshape, transpose and pad."""
+"""Cutting a tensor into tiles in its own axes, and reaching a few tiles at a time."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from dosa_optax._maths.sketch import pad_last
-from dosa_optax._maths.words import QUARTERS
+from dosa_optax._maths.matrix import Matrix
 
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
-    """How a tensor is cut up.
+    """A tile has one index of each axis before `axis`, `extent` of that one, and all of the rest.
+
+    On a sharded axis it has that much of *every* stripe, so each device patches its own shard.
+    The last tile along `axis` starts early rather than overhang, and owns only what is new.
 
     Attributes:
-      shape: the tensor's shape.
-      stripes: the number of stripes along each mesh axis; empty without sharding.
-      sharded_axes: for each mesh axis, the tensor axis that it shards, or None. Stripes follow
-        that axis, so each lies on one device.
-      slices: layers in a stack. No block spans two.
-      span: elements in a quarter of a block, in one stripe; at most a page.
+      shape: the tensor's shape, in which the axes `joined` count as one.
+      cuts: the stripes along each axis up to `axis`.
+      layers: the layers of a stack that have tiles of their own; otherwise 1.
+      joined: the lengths of some neighbouring axes, after the first if `layers` is not 1.
     """
 
     shape: tuple[int, ...]
-    stripes: tuple[int, ...]
-    sharded_axes: tuple[int | None, ...]
-    slices: int
-    span: int
+    cuts: tuple[int, ...]
+    extent: int
+    layers: int
+    joined: tuple[int, ...] = ()
 
-    @property
-    def cuts(self) -> tuple[int, ...]:
-        """The part of each stripe count that divides its axis. Padding supplies the rest."""
-        return tuple(
-            1 if axis is None else math.gcd(self.shape[axis], count)
-            for axis, count in zip(self.sharded_axes, self.stripes, strict=True)
+    @classmethod
+    def joining_rows(cls, matrix: Matrix, elements: int) -> "Tiling":
+        """For an unsharded tensor. Small kernels would waste most of a tile on each position."""
+        shape, stacked, rows = (
+            matrix.shape,
+            matrix.stacked,
+            matrix.shape[matrix.stacked : matrix.split],
         )
+        plain = cls.fitting(shape, [1] * len(shape), stacked, elements)
+        view = (*shape[:stacked], matrix.rows, *shape[matrix.split :])
+        joined = cls.fitting(view, [1] * len(view), stacked, elements)
+        if 16 * joined.tiles >= 15 * plain.tiles or stacked != (joined.layers > 1):
+            return plain
+        return dataclasses.replace(joined, joined=rows)
+
+    @classmethod
+    def fitting(
+        cls, shape: tuple[int, ...], cuts: Sequence[int], stacked: bool, elements: int
+    ) -> "Tiling":
+        """The largest tiles of at most `elements`. `cuts` has an entry for every axis."""
+        local = [size // cut for size, cut in zip(shape, cuts, strict=True)]
+        room = elements // math.prod(cuts)
+        axis = next(a for a in range(len(shape)) if math.prod(local[a + 1 :]) <= room)
+        inner = math.prod(local[axis + 1 :])
+        extent = min(room // inner, local[axis])
+        # Format 1 counted rows in fours, and its blocks carry over whole where tiles equal them.
+        if 8 * (extent - extent % 4) * inner >= 7 * room:
+            extent -= extent % 4
+        layered = stacked and cuts[0] == 1 and (axis > 0 or extent == 1)
+        return cls(shape, tuple(cuts[: axis + 1]), extent, shape[0] if layered else 1)
 
     @property
-    def lanes(self) -> int:
-        return math.prod(self.stripes) * self.slices
+    def axis(self) -> int:
+        return len(self.cuts) - 1
+
+    @functools.cached_property
+    def local(self) -> tuple[int, ...]:
+        """One stripe's length along each axis up to `axis`."""
+        return tuple(size // cut for size, cut in zip(self.shape, self.cuts, strict=False))
+
+    @functools.cached_property
+    def grid(self) -> tuple[int, ...]:
+        return (*self.local[:-1], -(-self.local[-1] // self.extent))
 
     @property
-    def length(self) -> int:
-        """Elements of one slice in one stripe."""
-        return -(-math.prod(self.shape) // self.lanes)
+    def tiles(self) -> int:
+        return math.prod(self.grid)
 
     @property
-    def blocks_per_slice(self) -> int:
-        return -(-self.length // (QUARTERS * self.span))
+    def tile_shape(self) -> tuple[int, ...]:
+        return (*self.cuts[:-1], self.cuts[-1] * self.extent, *self.shape[self.axis + 1 :])
 
-    @property
-    def blocks(self) -> int:
-        return self.slices * self.blocks_per_slice
+    def spread(self, per_tile: jax.Array) -> jax.Array:
+        """Gives each element its tile's value, in a shape that broadcasts to the tensor's."""
+        repeated = jnp.repeat(per_tile.reshape(self.grid), self.extent, axis=-1)
+        values = jnp.tile(repeated[..., : self.local[-1]], self.cuts)
+        shape, at = values.shape + (1,) * (len(self.shape) - values.ndim), self.layers > 1
+        return values.reshape(*shape[:at], *self.joined, *shape[at + bool(self.joined) :])
 
-    def block_lengths(self) -> np.ndarray:
-        """Elements of each block in one stripe; the last of a slice may be short."""
-        starts = np.arange(self.blocks_per_slice, dtype=np.int64) * QUARTERS * self.span
-        return np.tile(np.minimum(self.length - starts, QUARTERS * self.span), self.slices)
-
-    def to_stripes(self, x: jax.Array) -> jax.Array:
-        """`[*stripes, slices, length]`."""
-        if not self.stripes:
-            return x.reshape(self.slices, self.length)
-        split, cuts_first, spare, interleave = self._striping()
-        x = x.reshape(split).transpose(cuts_first).reshape(*self.cuts, self.slices, -1)
-        x = pad_last(x, math.prod(spare) * self.length)
-        x = x.reshape(*self.cuts, self.slices, *spare, self.length).transpose(interleave)
-        return x.reshape(*self.stripes, self.slices, self.length)
-
-    def from_stripes(self, x: jax.Array) -> jax.Array:
-        if not self.stripes:
-            return x.reshape(self.shape)
-        split, cuts_first, spare, interleave = self._striping()
-        padded = (*self.cuts, self.slices, *spare, self.length)
-        x = x.reshape([padded[axis] for axis in interleave]).transpose(_inverse(interleave))
-        unpadded = math.prod(self.shape) // math.prod(self.cuts) // self.slices
-        x = x.reshape(*self.cuts, self.slices, -1)[..., :unpadded]
-        x = x.reshape([split[axis] for axis in cuts_first]).transpose(_inverse(cuts_first))
-        return x.reshape(self.shape)
-
-    def to_blocks(self, x: jax.Array) -> jax.Array:
-        """`[*stripes, blocks, 4, span]`, padded with zeros."""
-        x = pad_last(self.to_stripes(x), self.blocks_per_slice * QUARTERS * self.span)
-        return x.reshape(*self.stripes, self.blocks, QUARTERS, self.span)
-
-    def from_blocks(self, x: jax.Array) -> jax.Array:
-        return self.from_stripes(x.reshape(*self.stripes, self.slices, -1)[..., : self.length])
-
-    def one_block(self, x: jax.Array, block: jax.Array, row: int) -> jax.Array:
-        """`to_blocks(x)[block][None]` for an unsharded tensor whose rows have length `row`.
-
-        It gathers runs that stay inside a row, which a CPU can vectorise; padding would not.
-        """
-        run = math.gcd(row, QUARTERS * self.span)
-        runs, wanted = self.length // run, QUARTERS * self.span // run
-        if runs >= 2**31 - wanted:
-            return jax.lax.dynamic_index_in_dim(self.to_blocks(x), block)
-        layer, position = (
-            jnp.divmod(block, self.blocks_per_slice) if self.slices > 1 else (0, block)
-        )
-        chosen = position * wanted + jnp.arange(wanted, dtype=jnp.int32)
-        inside = x.reshape(self.slices, runs, run).at[layer, jnp.minimum(chosen, runs - 1)]
-        taken = jnp.where(chosen[:, None] < runs, inside.get(mode="promise_in_bounds"), 0)
-        return taken.reshape(1, QUARTERS, self.span)
-
-    def _striping(self) -> tuple[list[int], list[int], list[int], list[int]]:
-        cut_of = dict(zip(self.sharded_axes, self.cuts, strict=True))
-        # Each axis becomes (cut, rest); mesh axes that shard nothing get an axis of length one.
-        split = [
-            part
-            for axis, size in enumerate(self.shape)
-            for part in (cut_of.get(axis, 1), size // cut_of.get(axis, 1))
-        ] + [1] * len(self.stripes)
-        front = [
-            2 * len(self.shape) + position if axis is None else 2 * axis
-            for position, axis in enumerate(self.sharded_axes)
+    def split(self, x: jax.Array) -> jax.Array:
+        """Makes each axis up to `axis` two: the stripe, and the place within it."""
+        if self.joined:
+            at = self.layers > 1
+            x = jax.lax.collapse(x, at, at + len(self.joined))
+        pairs = [
+            (1, 1) if size == 1 else (cut, size // cut)
+            for size, cut in zip(x.shape, self.cuts, strict=False)
         ]
-        cuts_first = front + [axis for axis in range(len(split)) if axis not in front]
-        spare = [count // cut for count, cut in zip(self.stripes, self.cuts, strict=True)]
-        rank = len(self.stripes)
-        pairs = [axis for k in range(rank) for axis in (k, rank + 1 + k)]
-        return split, cuts_first, spare, [*pairs, rank, 2 * rank + 1]
+        return x.reshape(*(size for pair in pairs for size in pair), *x.shape[len(pairs) :])
 
 
-def _inverse(permutation: list[int]) -> list[int]:
-    return np.argsort(permutation).tolist()
+@dataclasses.dataclass(frozen=True)
+class Tiles:
+    """Some tiles of one tensor, as arrays `[len(indices), *tile_shape]`.
+
+    It reads any array that broadcasts to the tensor, after `Tiling.split`. One tile is a slice,
+    which suits a TPU and a CPU. Several are gathered row by row, which takes fewer kernels on a
+    GPU, and which XLA can partition however the tensor is sharded. An index past the last tile
+    reads something arbitrary and writes nothing.
+    """
+
+    tiling: Tiling
+    indices: jax.Array
+    sliced: bool
+
+    @property
+    def _places(self) -> tuple[list[jax.Array], jax.Array, jax.Array]:
+        """The indices before `axis`; then `[tiles, extent]` indices along it, and which are new."""
+        tiling = self.tiling
+        *outer, last = jnp.unravel_index(self.indices, tiling.grid)
+        nominal = last[:, None] * tiling.extent
+        start = jnp.minimum(nominal, tiling.local[-1] - tiling.extent)
+        rows = start + jnp.arange(tiling.extent, dtype=jnp.int32)[None]
+        return outer, rows, (rows >= nominal) & (self.indices < tiling.tiles)[:, None]
+
+    @property
+    def owned(self) -> jax.Array:
+        """Which elements belong to these tiles, in a shape that broadcasts to theirs."""
+        tiling = self.tiling
+        owned = jnp.tile(self._places[2], (1, tiling.cuts[-1]))
+        after = len(tiling.shape) - len(tiling.cuts)
+        return owned.reshape(len(owned), *[1] * tiling.axis, -1, *[1] * after)
+
+    def take(self, x: jax.Array) -> jax.Array:
+        sizes, along = self._window(x), self._along
+        if self.sliced:
+            sizes[along] = min(self.tiling.extent, x.shape[along])
+            taken = jax.lax.dynamic_slice(x, self._corner(x), sizes)[None]
+        else:
+            numbers = jax.lax.GatherDimensionNumbers(self._kept(x), (along,), self._indexed)
+            taken = jax.lax.gather(x, self._index_vectors(x), numbers, sizes, mode="clip")
+        pairs = zip(taken.shape[1 : along + 1 : 2], taken.shape[2 : along + 2 : 2], strict=True)
+        return taken.reshape(len(taken), *(a * b for a, b in pairs), *taken.shape[along + 2 :])
+
+    def merged(self, values: jax.Array, before: jax.Array) -> jax.Array:
+        """What to `put`: a slice also writes elements that it does not own, so they are kept."""
+        overlaps = self.sliced and self.tiling.local[-1] % self.tiling.extent
+        return jnp.where(self.owned, values, before) if overlaps else values
+
+    def put(self, x: jax.Array, values: jax.Array) -> jax.Array:
+        """Writes into a whole split tensor."""
+        sizes, along = self._window(x), self._along
+        sizes[along] = self.tiling.extent
+        if self.sliced:
+            return jax.lax.dynamic_update_slice(x, values.reshape(sizes), self._corner(x))
+        owned = self._places[2][..., None]
+        vectors = jnp.where(owned, self._index_vectors(x), jnp.iinfo(jnp.int32).max // 2)
+        numbers = jax.lax.ScatterDimensionNumbers(self._kept(x), (along,), self._indexed)
+        values = values.reshape(len(values), *sizes)
+        return jax.lax.scatter(x, vectors, values, numbers, unique_indices=True, mode="drop")
+
+    @property
+    def _along(self) -> int:
+        return 2 * self.tiling.axis + 1
+
+    @property
+    def _indexed(self) -> tuple[int, ...]:
+        return tuple(range(1, self._along + 1, 2))
+
+    def _window(self, x: jax.Array) -> list[int]:
+        return [1 if axis in self._indexed else size for axis, size in enumerate(x.shape)]
+
+    def _kept(self, x: jax.Array) -> tuple[int, ...]:
+        return tuple(axis + 1 for axis in range(x.ndim) if axis != self._along)
+
+    def _corner(self, x: jax.Array) -> list[jax.Array]:
+        outer, rows, _ = self._places
+        corner = [jnp.int32(0)] * x.ndim
+        corner[1 : self._along + 1 : 2] = [index[0] for index in (*outer, rows[:, 0])]
+        return corner
+
+    def _index_vectors(self, x: jax.Array) -> jax.Array:
+        outer, rows, _ = self._places
+        rows = rows[:, : x.shape[self._along]]
+        return jnp.stack(jnp.broadcast_arrays(*(index[:, None] for index in outer), rows), -1)

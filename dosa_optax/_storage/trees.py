@@ -6,6 +6,8 @@ import jax
 import numpy as np
 import optax
 
+from dosa_optax._storage.boxes import axis_names, is_box
+
 Path = tuple[str, ...]
 
 
@@ -23,8 +25,8 @@ class Leaf(NamedTuple):
 def named_leaves(tree: Any) -> list[Leaf]:
     """The leaves in `jax.tree.leaves` order. A box adds nothing to the path of what it holds."""
     return [
-        Leaf(_spell(path) + (_spell(inner) if len(contents) > 1 else ()), value, _axis_names(node))
-        for path, node in jax.tree.leaves_with_path(tree, is_leaf=_is_box)
+        Leaf(spell(path) + (spell(inner) if len(contents) > 1 else ()), value, axis_names(node))
+        for path, node in jax.tree.leaves_with_path(tree, is_leaf=is_box)
         for contents in [jax.tree.leaves_with_path(node)]
         for inner, value in contents
     ]
@@ -36,11 +38,11 @@ def per_leaf(name: str, option: Any, params: Any) -> list[Any]:
     if callable(option) and jax.tree_util.treedef_is_leaf(jax.tree.structure(option)):
         option = option(params)
     given = {
-        _spell(path): next(iter(jax.tree.leaves(node)), None) if _is_box(node) else node
+        spell(path): next(iter(jax.tree.leaves(node)), None) if is_box(node) else node
         for path, node in jax.tree.leaves_with_path(option, is_leaf=_is_box_or_gap)
     }
     # Gaps count as known, so that one mask serves every group of `optax.partition`.
-    known = [_spell(path) for path, _ in jax.tree.leaves_with_path(params, is_leaf=_is_box_or_gap)]
+    known = [spell(path) for path, _ in jax.tree.leaves_with_path(params, is_leaf=_is_box_or_gap)]
     prefixes = {path[:end] for path in known for end in range(len(path) + 1)}
     unknown = [path for path in given if path not in prefixes]
     if unknown:
@@ -71,21 +73,9 @@ def resolve_mask(name: str, mask: Any, params: Any) -> list[bool]:
     return [bool(value) for value in values]
 
 
-def _spell(path: tuple[Any, ...]) -> Path:
+def spell(path: tuple[Any, ...]) -> Path:
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
 
 
-def _is_box(node: Any) -> bool:
-    """Linen's `AxisMetadata` or an NNX `Variable`, told without importing Flax."""
-    return hasattr(type(node), "unbox") or hasattr(type(node), "get_metadata")
-
-
 def _is_box_or_gap(node: Any) -> bool:
-    return node is None or isinstance(node, optax.MaskedNode) or _is_box(node)
-
-
-def _axis_names(node: Any) -> Any:
-    if hasattr(type(node), "get_metadata"):
-        metadata = node.get_metadata()
-        return metadata.get("out_sharding", metadata.get("sharding_names"))
-    return getattr(node, "names", None) if _is_box(node) else None
+    return node is None or isinstance(node, optax.MaskedNode) or is_box(node)

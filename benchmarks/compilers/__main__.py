@@ -1,0 +1,89 @@
+"""The optimizer step under XLA's compilers for an H100 and a TPU v5e. It needs no device.
+
+pip install -e ".[compilers]"
+python -m benchmarks.compilers --models decoder-1b --optimizers adafactor dosa
+"""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import optax
+import tyro
+from tabulate import tabulate
+
+import dosa_optax as dosa
+from benchmarks.compilers.measure import measure
+from benchmarks.compilers.models import MODELS
+from benchmarks.compilers.targets import Target
+
+RATE = 1e-3
+
+OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
+    "adamw": lambda **_: optax.adamw(RATE),
+    "adafactor": lambda **_: optax.adafactor(RATE),
+    "dosa": functools.partial(dosa.dosa, RATE),
+    "floor": functools.partial(dosa.dosa, RATE, budget=0.0),
+    "full": functools.partial(dosa.dosa, RATE, budget=1.0),
+    "pool-only": functools.partial(dosa.dosa, RATE, momentum=None),
+    # The paper's blend: B = 0.1n, promotions suppressed.
+    "blend": functools.partial(
+        dosa.dosa, RATE, budget="5%", alpha=0.75, sketch=dosa.Sketch(share=1)
+    ),
+    "blend-and-pool": functools.partial(dosa.dosa, RATE, alpha=0.75),
+}
+
+
+def main(
+    models: tuple[str, ...] = ("gpt2", "decoder-1b"),
+    optimizers: tuple[str, ...] = ("adamw", "adafactor", "dosa", "floor", "blend"),
+    targets: tuple[Target, ...] = ("h100", "v5e"),
+    fsdp: bool = False,
+    dump: Path | None = None,
+) -> None:
+    """Prints a Markdown table for each model and target. Only compile time is a timing.
+
+    Args:
+        models: also distilgpt2 and train-text.
+        optimizers: also full, pool-only and blend-and-pool.
+        targets: the accelerators.
+        fsdp: shard the parameters over eight devices, and report one device's figures.
+        dump: a folder to write the optimised HLO to.
+    """
+    for option, given, known in (
+        ("models", models, MODELS),
+        ("optimizers", optimizers, OPTIMIZERS),
+    ):
+        if unknown := set(given) - set(known):
+            raise SystemExit(f"Unknown --{option} {sorted(unknown)}. Choose from {list(known)}.")
+    for model_name in models:
+        model = MODELS[model_name]()
+        specs = model.fsdp_specs() if fsdp else None
+        for target in targets:
+            # A compiler's first use loads it, which is no optimizer's cost.
+            measure(optax.sgd(RATE), model.shapes, target, specs)
+            rows = []
+            for name in optimizers:
+                tx = OPTIMIZERS[name](
+                    stacked=model.stacked, sharding=specs and dosa.Sharding(specs)
+                )
+                cost = measure(tx, model.shapes, target, specs)
+                row: dict[str, Any] = {"optimizer": name, "state, B/p": cost.state}
+                row["temporaries, B/p"] = cost.temporaries
+                if target == "v5e":
+                    row["Mcycles"] = cost.cycles / 1e6
+                else:
+                    row |= {"moved, B/p": cost.moved, "kernels": cost.kernels}
+                row["compile, s"] = cost.compile_seconds
+                rows.append(row | ({"largest collective": cost.largest_collective} if fsdp else {}))
+                if dump is not None:
+                    dump.mkdir(parents=True, exist_ok=True)
+                    (dump / f"{model_name}-{target}-{name}.hlo").write_text(cost.hlo)
+            print(
+                f"\n{model_name}, {target}\n\n{tabulate(rows, 'keys', 'github', '.2f')}", flush=True
+            )
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

@@ -1,0 +1,127 @@
+"""Compiling one optimizer's step for one accelerator, and reading its cost."""
+
+import collections
+import dataclasses
+import math
+import re
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import Mesh, NamedSharding
+
+import dosa_optax as dosa
+from benchmarks.compilers import hlo
+from benchmarks.compilers.models import AXIS, DEVICES
+from benchmarks.compilers.targets import Target, devices
+from dosa_optax._promotion.design import SelectState
+
+_BACKWARD = "backward"
+_PAGE_LOOP = re.compile(r"pages_(\w+)_(\d+)_by_(\d+)/while")
+
+
+@dataclasses.dataclass(frozen=True)
+class Cost:
+    """Of a step without a decision, on one device. Bytes are per parameter that it holds."""
+
+    moved: float
+    temporaries: float
+    state: float
+    kernels: int
+    cycles: int
+    compile_seconds: float
+    largest_collective: int
+    hlo: str = dataclasses.field(repr=False)
+
+
+def measure(
+    tx: optax.GradientTransformation, shapes: Any, target: Target, specs: Any = None
+) -> Cost:
+    """With `specs` the parameters are sharded over eight devices."""
+    mesh = Mesh(np.array(devices(target)[: 1 if specs is None else DEVICES]), (AXIS,))
+    replicated, state = NamedSharding(mesh, jax.P()), jax.eval_shape(tx.init, shapes)
+    specs = jax.tree.broadcast(jax.P() if specs is None else specs, shapes)
+    of_params = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
+    shardings = of_params, _state_shardings(state, shapes, of_params, mesh)
+    params, state = jax.tree.map(lambda x, s: x.update(sharding=s), (shapes, state), shardings)
+
+    def step(params: Any, state: Any, seed: jax.Array) -> tuple[Any, Any]:
+        updates, state = tx.update(_gradients(params, seed, of_params), state, params)
+        return optax.apply_updates(params, updates), state
+
+    jax.clear_caches()
+    start, seed = time.perf_counter(), jax.ShapeDtypeStruct((), jnp.float32, sharding=replicated)
+    jitted = jax.jit(step, donate_argnums=(0, 1), out_shardings=shardings)
+    compiled = jitted.lower(params, state, seed).compile()
+    seconds, text = time.perf_counter() - start, compiled.as_text() or ""
+
+    module, parameters = hlo.Module(text), optax.tree.size(shapes) / mesh.size
+    kernels = list(module.launches(_full_pool(state), without=f"/{_BACKWARD}/"))
+    memory: Any = compiled.memory_analysis()
+    return Cost(
+        moved=sum(each.times * each.nbytes for each in kernels) / parameters,
+        temporaries=max(memory.temp_size_in_bytes - _local_bytes(params), 0) / parameters,
+        state=_local_bytes(state) / parameters,
+        kernels=sum(each.times for each in kernels),
+        cycles=sum(each.times * each.cycles for each in kernels),
+        compile_seconds=seconds,
+        largest_collective=module.largest_collective(),
+        hlo=text,
+    )
+
+
+def _gradients(params: Any, seed: jax.Array, shardings: Any) -> Any:
+    """Stands for a backward pass: all gradients exist, and the step may overwrite them."""
+    leaves, treedef = jax.tree.flatten(params)
+    with jax.named_scope(_BACKWARD):
+        # They differ, or XLA would merge those of equal shape.
+        grads = treedef.unflatten(
+            jnp.full(p.shape, seed + k, p.dtype) for k, p in enumerate(leaves)
+        )
+        return jax.lax.optimization_barrier(jax.lax.with_sharding_constraint(grads, shardings))
+
+
+def _selects(state: Any) -> list[SelectState]:
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, SelectState))
+    return [node for node in nodes if isinstance(node, SelectState)]
+
+
+def _state_shardings(state: Any, shapes: Any, of_params: Any, mesh: Mesh) -> Any:
+    if _selects(state):
+        return dosa.state_shardings(state, mesh)
+    pairs = zip(jax.tree.leaves(shapes), jax.tree.leaves(of_params), strict=True)
+    by_shape = {param.shape: sharding for param, sharding in pairs}
+    return jax.tree.map(lambda x: by_shape.get(x.shape, NamedSharding(mesh, jax.P())), state)
+
+
+def _full_pool(state: Any) -> Callable[[hlo.Instruction], int | None]:
+    """The trips of each loop over pages when the pool is full.
+
+    It goes in equal parts to the narrowest tier of each moment, which covers the most tiles, and
+    is spread over all tensors, which leaves the most trips half empty.
+    """
+    shares: dict[str, float] = collections.defaultdict(float)
+    for blueprint in (select.blueprint for select in _selects(state) if select.pool is not None):
+        narrowest = {tier.moment: tier for tier in reversed(blueprint.tiers)}.values()
+        size = blueprint.pages * blueprint.page_bytes / len(narrowest)
+        elements = blueprint.candidates.tiles * blueprint.layout.page_size
+        shares |= {tier.name: min(size / tier.nbytes / elements, 1) for tier in narrowest}
+    given: dict[str, float] = collections.defaultdict(float)
+
+    def trips(loop: hlo.Instruction) -> int | None:
+        if not (found := _PAGE_LOOP.search(loop.attributes)):
+            return None
+        tier, tiles, batch = found[1], int(found[2]), int(found[3])
+        before, given[tier] = given[tier], given[tier] + shares[tier] * tiles
+        return math.ceil((math.ceil(given[tier]) - math.ceil(before)) / batch)
+
+    return trips
+
+
+def _local_bytes(tree: Any) -> int:
+    leaves = jax.tree.leaves(tree)
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)

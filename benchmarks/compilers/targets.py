@@ -1,0 +1,31 @@
+"""Eight devices of each accelerator, as descriptions that a compiler accepts."""
+
+import functools
+from typing import Any, Literal
+
+from jax.experimental import topologies
+
+Target = Literal["h100", "v5e"]
+
+_H100 = """
+gpu_device_info {
+  threads_per_block_limit: 1024  threads_per_warp: 32  threads_per_core_limit: 2048
+  shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448
+  shared_memory_per_core: 233472  core_count: 132  fpus_per_core: 128
+  block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
+  memory_bandwidth: 3352320000000  l2_cache_size: 52428800  device_memory_size: 84929347584
+  clock_rate_ghz: 1.98  cuda_compute_capability { major: 9 }
+  registers_per_core_limit: 65536  registers_per_block_limit: 65536
+}
+platform_name: "CUDA"  device_description_str: "NVIDIA H100 80GB HBM3"
+dnn_version_info { major: 9 minor: 7 }  runtime_version { major: 13 }
+"""
+
+
+@functools.cache
+def devices(target: Target) -> list[Any]:
+    if target == "v5e":
+        return topologies.get_topology_desc("v5e:2x4", "tpu").devices
+    return topologies.get_topology_desc(
+        platform="cuda", target_config=_H100, topology="1x1x8"
+    ).devices

@@ -1,0 +1,36 @@
+"""Flax's boxes around arrays: Linen's `AxisMetadata` and NNX's `Variable`, without importing it."""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+# Where the versions of NNX keep axis names. The first, if present, overrides the parameter's own.
+_NNX_NAMES = ("optimizer_sharding", "out_sharding", "sharding_names", "sharding")
+
+
+def is_box(node: Any) -> bool:
+    return hasattr(type(node), "unbox") or _is_variable(node)
+
+
+def axis_names(node: Any) -> Any:
+    """How a box says that its optimizer state is partitioned, or None."""
+    if _is_variable(node):
+        metadata = node.get_metadata()
+        return next((metadata[key] for key in _NNX_NAMES if metadata.get(key)), None)
+    return getattr(node, "names", None) if is_box(node) else None
+
+
+def boxed_like(box: Any, array: jax.Array, names: tuple[Any, ...]) -> Any:
+    """`array` in a copy of `box` that has other axis names."""
+    copy = jax.tree.structure(box).unflatten([array])
+    if not _is_variable(box):
+        return dataclasses.replace(copy, names=names) if hasattr(box, "names") else copy
+    for key in _NNX_NAMES:
+        if box.get_metadata().get(key):
+            copy.set_metadata(**{key: names})
+    return copy
+
+
+def _is_variable(node: Any) -> bool:
+    return hasattr(type(node), "get_metadata")

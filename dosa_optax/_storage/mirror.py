@@ -1,0 +1,71 @@
+"""The two forms of a stage's state.
+
+Users hold one whose per-tensor parts are trees like their parameters, in the parameters' Flax
+boxes, so that tools written for Adam's state work on it. The stages compute on a *bare* one, with
+the same leaves in the same order.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from dosa_optax._storage import placement
+from dosa_optax._storage.blueprint import PerTensor, Slot
+from dosa_optax._storage.boxes import axis_names, boxed_like, is_box
+
+
+def mirrored(state: Any, params: Any) -> Any:
+    """The users' form of a bare state."""
+    nodes, treedef = jax.tree.flatten(params, is_leaf=is_box)
+    named_box = next((node for node in nodes if axis_names(node)), None)
+    mesh = placement.mesh_around(params)
+
+    def in_box(box: Any, array: jax.Array, slot: Slot) -> Any:
+        spec = slot.spec if mesh is None else placement.dividing(slot.spec, slot.shape, mesh)
+        names = [axes[0] if len(axes) == 1 else axes or None for axes in spec]
+        return boxed_like(box, array, (*names, *[None] * (array.ndim - len(names))))
+
+    def like_params(arrays: PerTensor, slots: PerTensor) -> Any:
+        entries = zip(arrays, slots, strict=True)
+
+        def at(node: Any) -> Any:
+            if is_box(node) and len(jax.tree.leaves(node)) == 1:
+                return jax.tree.map(lambda *pair: in_box(node, *pair), *next(entries))
+            return jax.tree.map(lambda _: next(entries)[0], node)
+
+        return treedef.unflatten(map(at, nodes))
+
+    def convert(slot: Slot | PerTensor, value: Any) -> Any:
+        if isinstance(slot, PerTensor):
+            return like_params(value, slot)
+        return in_box(named_box, value, slot) if any(slot.spec) and named_box is not None else value
+
+    slots = state.blueprint.slots
+    return jax.tree.map(convert, slots, state, is_leaf=lambda node: isinstance(node, PerTensor))
+
+
+def bare(state: Any) -> Any:
+    """The bare form, in its own dtypes: users may have cast the leaves."""
+    slots, treedef = jax.tree.flatten(state.blueprint.slots)
+    leaves = jax.tree.leaves(state)
+    # `vmap` and `pmap` put axes of their own in front.
+    batch = next((jnp.shape(leaf)[:-1] for leaf in leaves), ())
+    if list(map(jnp.shape, leaves)) != [(*batch, *slot.shape) for slot in slots]:
+        raise ValueError(
+            f"The arrays in this {type(state).__name__} do not have the shapes that `init` gave "
+            "them. Restore a checkpoint into a template from the optimizer that saved it; one of "
+            "format 1 needs dosa.migrate."
+        )
+    return treedef.unflatten(map(_cast, leaves, slots))
+
+
+def shaped_like(state: Any, given: Any) -> Any:
+    """A bare state in the form and the dtypes that the user handed in."""
+    leaves, treedef = jax.tree.flatten(given)
+    return treedef.unflatten(map(_cast, jax.tree.leaves(state), leaves))
+
+
+def _cast(array: Any, like: Any) -> Any:
+    same = array.dtype == like.dtype or isinstance(array, jax.ShapeDtypeStruct)
+    return array if same else array.astype(like.dtype)

@@ -1,0 +1,267 @@
+"""Everything that is written for XLA's sake. No function here changes a result."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dosa_optax._maths.numerics import clean, widen
+from dosa_optax._maths.packing import Packing
+
+B = TypeVar("B")
+T = TypeVar("T")
+
+_CHEAP_TO_STORE = 2**14
+_FOLDS = 16
+_MARK = 2.0**108
+
+
+class Sums(NamedTuple):
+    """A clean gradient's squares, summed plainly and with weights whose mean is 1.
+
+    A GPU fuses no third sum down the columns, so the second also counts what is not finite: each
+    such element adds a huge negative mark to it.
+    """
+
+    squares: jax.Array
+    marked: jax.Array
+
+    @property
+    def weighted(self) -> jax.Array:
+        return jnp.where(self.marked < 0, self.squares, self.marked)
+
+    @property
+    def not_finite(self) -> jax.Array:
+        return jnp.round(jnp.clip(self.marked / -_MARK, 0, 2**24))
+
+
+# (the axes to sum over, the weights)
+Summing = Callable[[tuple[int, ...], Any], Sums]
+
+
+def with_clean_sums(
+    measure: Callable[[Summing], tuple[jax.Array, T]], grad: jax.Array, limit: jax.Array
+) -> tuple[jax.Array, T]:
+    """Calls `measure`, which first returns sums of squares that cover the whole gradient.
+
+    Both sums must come from one read: on a TPU that takes a variadic reduction, and on a GPU two
+    plain ones. A CPU is fast only at sums of products, so it cleans only if those show the need.
+    """
+
+    def terms(grad: jax.Array, weights: Any) -> tuple[jax.Array, jax.Array]:
+        square = jnp.square(clean(grad, limit))
+        return square, jnp.where(jnp.isfinite(widen(grad)), square * weights, -_MARK)
+
+    def plain(axes: tuple[int, ...], weights: Any) -> Sums:
+        return Sums(*(jnp.sum(term, axes, keepdims=True) for term in terms(grad, weights)))
+
+    def variadic(axes: tuple[int, ...], weights: Any) -> Sums:
+        sums = jax.lax.reduce(terms(grad, weights), (np.float32(0),) * 2, _add_pairs, axes)
+        return Sums(*(jnp.expand_dims(total, axes) for total in sums))
+
+    def hopeful(axes: tuple[int, ...], weights: Any) -> Sums:
+        first, second = (widen(_unshared(grad, axes, k)) for k in (0, 1))
+        squares = jnp.sum(first * first, axes, keepdims=True)
+        weighted = jnp.sum(second * second * weights, axes, keepdims=True)
+        return Sums(squares, weighted)
+
+    def apart(axes: tuple[int, ...], weights: Any) -> Sums:
+        return Sums(
+            *(_unstored_sum(terms(_unshared(grad, axes, k), weights)[k], axes) for k in (0, 1))
+        )
+
+    def on_cpu() -> tuple[jax.Array, T]:
+        hoped = measure(hopeful)
+        return jax.lax.cond(jnp.all(hoped[0] <= limit**2), lambda: hoped, lambda: measure(apart))
+
+    return jax.lax.platform_dependent(
+        cpu=on_cpu, tpu=lambda: measure(variadic), default=lambda: measure(plain)
+    )
+
+
+def window(x: jax.Array, start: jax.Array, width: int, axis: int) -> jax.Array:
+    """A slice along `axis`, or on a mesh `x` with zeros outside it: the axis may be sharded."""
+    mesh = jax.typeof(x).sharding.mesh
+    if (jax.sharding.get_abstract_mesh() if mesh.empty else mesh).size <= 1:
+        return jax.lax.dynamic_slice_in_dim(x, start, width, axis)
+    place = jax.lax.broadcasted_iota(jnp.int32, x.shape, axis) - start
+    return jnp.where((place >= 0) & (place < width), x, 0)
+
+
+def count_not_finite(x: jax.Array) -> jax.Array:
+    """As float32. A CPU would store the flags first, so it looks at a plain sum before that."""
+
+    def count() -> jax.Array:
+        return _unstored_sum((~jnp.isfinite(x)).astype(jnp.float32), tuple(range(x.ndim))).sum()
+
+    def on_cpu() -> jax.Array:
+        return jax.lax.cond(jnp.isfinite(jnp.sum(x)), lambda: jnp.float32(0), count)
+
+    def plain() -> jax.Array:
+        return jnp.sum(~jnp.isfinite(x), dtype=jnp.float32)
+
+    return (
+        plain()
+        if x.size <= _CHEAP_TO_STORE
+        else jax.lax.platform_dependent(cpu=on_cpu, default=plain)
+    )
+
+
+def mean_of(terms: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """The mean of an element-wise expression, which a CPU would store whole before summing it."""
+
+    def folded() -> jax.Array:
+        axis = max(axes, key=lambda axis: terms.shape[axis])
+        if terms.shape[axis] % _FOLDS or terms.size <= _CHEAP_TO_STORE:
+            return _unstored_sum(terms, axes)
+        return jnp.sum(sum(jnp.split(terms, _FOLDS, axis)), axes, keepdims=True)
+
+    total = jax.lax.platform_dependent(
+        cpu=folded, default=lambda: jnp.sum(terms, axes, keepdims=True)
+    )
+    return total / math.prod(terms.shape[axis] for axis in axes)
+
+
+def mean_square_of_levels(
+    packing: Packing, words: jax.Array, offset: float, axes: tuple[int, ...]
+) -> jax.Array:
+    """The mean of `(level + offset)**2`, with no tensor of levels in between."""
+
+    def square(levels: jax.Array) -> jax.Array:
+        return jnp.square(2 * levels + int(2 * offset))
+
+    def unpacked() -> jax.Array:
+        return mean_of(square(packing.unpack(words)).astype(jnp.float32), axes) / 4
+
+    def fields_apart() -> jax.Array:
+        # In integers, whose sums a CPU may reorder, and so vectorise.
+        sums = jax.lax.reduce(fields, (np.int32(0),) * len(fields), _add_pairs, axes)
+        grouped = jnp.stack([jnp.expand_dims(x, axes) for x in sums], packing.axis + 1)
+        return packing.ungrouped(grouped).astype(jnp.float32) / (4 * length)
+
+    fields = tuple(square(packing.field(words, index)) for index in range(packing.fields))
+    length = math.prod(packing.shape[axis] for axis in axes)
+    if packing.axis not in axes and length << 2 * packing.bits < 2**31:
+        return jax.lax.platform_dependent(tpu=fields_apart, cpu=fields_apart, default=unpacked)
+    if packing.axis in axes and packing.shape[packing.axis] % packing.fields == 0:
+        return mean_of(sum(fields[1:], fields[0]).astype(jnp.float32), axes) / (4 * len(fields))
+    return unpacked()
+
+
+def rewrite_words(
+    packing: Packing, function: Callable[[jax.Array, T], jax.Array], words: jax.Array, operands: T
+) -> jax.Array:
+    """Packs `function(levels, operands)`, which is element-wise in arrays that broadcast.
+
+    Taken a field at a time, it is element-wise in the words too, so XLA rewrites them in place.
+    A TPU cannot slice every eighth row cheaply, and takes all the fields at once.
+    """
+
+    def by_field() -> jax.Array:
+        def field(index: int) -> jax.Array:
+            parts = jax.tree.map(lambda x: packing.part(x, index), operands)
+            return packing.placed(function(packing.field(words, index), parts), index)
+
+        return functools.reduce(jnp.bitwise_or, map(field, range(packing.fields)))
+
+    def at_once() -> jax.Array:
+        packed = packing.pack(function(packing.unpack(words), operands))
+        # This is not in place. Left alone, XLA would copy every tensor's old words at the start.
+        packed, zero = jax.lax.optimization_barrier((packed, jnp.zeros((), packed.dtype)))
+        return packed | zero
+
+    return jax.lax.platform_dependent(tpu=at_once, default=by_field)
+
+
+def sums_before(x: jax.Array) -> jax.Array:
+    """Along the leading axis, the sum before each entry, then the total.
+
+    On an accelerator one masked sum compiles in a third of the time of a cumulative one.
+    """
+    x = x.astype(jnp.promote_types(x.dtype, jnp.int32))
+
+    def cumulative() -> jax.Array:
+        return jnp.cumsum(jnp.concatenate([jnp.zeros_like(x[:1]), x]), axis=0, dtype=x.dtype)
+
+    def masked() -> jax.Array:
+        earlier = jnp.tri(len(x) + 1, len(x), -1, bool).reshape(-1, len(x), *[1] * (x.ndim - 1))
+        return jnp.sum(jnp.where(earlier, x[None], 0), axis=1, dtype=x.dtype)
+
+    if len(x) > _CHEAP_TO_STORE:
+        return cumulative()
+    return jax.lax.platform_dependent(cpu=cumulative, default=masked)
+
+
+def over_tiles(loop: Callable[[int | None], T], batch: int, sliceable: bool) -> T:
+    """Runs `loop(None)`, which slices one tile a trip, or `loop(batch)`, which gathers several.
+
+    On a GPU each trip launches about ten kernels and waits for the host. And to slice along an
+    axis that is sharded in a way that we were not told, XLA would gather the whole tensor.
+    """
+    if not sliceable:
+        return loop(batch)
+    gathered = functools.partial(loop, batch)
+    return jax.lax.platform_dependent(cuda=gathered, rocm=gathered, default=lambda: loop(None))
+
+
+def computed_once(vectors: T) -> T:
+    """Small operands of a tensor's pass. A CPU would compute them again for each element."""
+    barrier = functools.partial(jax.lax.optimization_barrier, vectors)
+    return jax.lax.platform_dependent(cpu=barrier, default=lambda: vectors)
+
+
+def opaque(constants: T, runtime: jax.Array) -> T:
+    """Scalars that XLA cannot fold into kernels, so that equal layers compile theirs once."""
+    return jax.lax.platform_dependent(
+        cpu=lambda: _confined(lambda: jax.tree.map(jnp.asarray, constants), runtime),
+        default=lambda: jax.lax.optimization_barrier(constants),
+    )
+
+
+def before_overwriting(buffers: B, read: Callable[[], T], readers: Any) -> tuple[B, T]:
+    """Finishes `read()`, and the arrays `readers`, before `buffers` can be written in place.
+
+    XLA copies a buffer whose reads and writes are not ordered. A CPU drops barriers too early,
+    so there the writes must use some of what `read` returns.
+    """
+
+    def barrier() -> tuple[B, T]:
+        return jax.lax.optimization_barrier((buffers, read(), readers))[:2]
+
+    return jax.lax.platform_dependent(
+        cpu=lambda: (buffers, _confined(read, readers)), default=barrier
+    )
+
+
+def _confined(compute: Callable[[], T], runtime: Any) -> T:
+    """`compute()` in a branch that is always taken, given any arrays known only at run time.
+
+    A CPU's schedule keeps all tensors' temporaries at once, but those of a branch end with it.
+    """
+    firsts = jnp.stack([x.ravel()[0].astype(jnp.float32) for x in jax.tree.leaves(runtime)])
+
+    def never() -> T:
+        return jax.tree.map(jnp.zeros_like, jax.eval_shape(compute))
+
+    return jax.lax.cond(jnp.all(firsts != -jnp.inf), compute, never)
+
+
+def _unstored_sum(terms: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """Unlike a plain reduction, a variadic one reads its terms as they are computed."""
+    twice = jax.lax.reduce((terms, terms), (np.float32(0),) * 2, _add_pairs, axes)
+    return jnp.expand_dims(jnp.maximum(*twice), axes)
+
+
+def _unshared(x: jax.Array, axes: tuple[int, ...], reader: int) -> jax.Array:
+    """A CPU stores a square that two sums share. Behind its own barriers, each computes its own."""
+    for _ in range(1 + 2 * axes[0] + reader):
+        x = jax.lax.optimization_barrier(x)
+    return x
+
+
+def _add_pairs(left: tuple[jax.Array, ...], right: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    return tuple(map(jnp.add, left, right))
