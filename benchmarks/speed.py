@@ -8,7 +8,6 @@ python -m benchmarks.speed --models distilgpt2 --optimizers adamw dosa-10
 import dataclasses
 import functools
 import json
-import math
 import statistics
 import time
 from collections.abc import Callable
@@ -20,6 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import tyro
+from tabulate import tabulate
 
 import dosa_optax as dosa
 from examples import gpt
@@ -109,38 +109,65 @@ class Entry:
     def run(self, params: Any, grads: Any) -> Any:
         start = time.perf_counter()
         for index in range(STEPS):
-            result = self.step(params, self.state, grads[index % 2])
+            result = self.step(params, self.state, grads, np.bool_(index % 2))
             params, self.state = jax.block_until_ready(result)
         self.times.append((time.perf_counter() - start) / STEPS)
         return params
+
+    @property
+    def seconds(self) -> float:
+        """The first round is not counted: it warms up, and fills DOSA's pool."""
+        return statistics.median(self.times[1:])
+
+
+def _fresh(grads: Any, flip: jax.Array) -> Any:
+    """Stands for a backward pass: all gradients exist, and the step may overwrite them."""
+    return jax.lax.cond(
+        flip, lambda: optax.tree.scale(-1, grads), lambda: optax.tree.scale(2, grads)
+    )
+
+
+def _compile(name: str, step: Callable[..., Any], params: Any, state: Any, grads: Any) -> Entry:
+    jax.clear_caches()
+    start, jitted = time.perf_counter(), jax.jit(step, donate_argnums=(0, 1))
+    compiled = jitted.lower(params, state, grads, np.False_).compile()
+    return Entry(name, compiled, state, time.perf_counter() - start)
 
 
 def _build(name: str, model: Model, params: Any, grads: Any) -> Entry:
     tx = OPTIMIZERS[name](stacked=model.stacked)
 
-    def step(params: Any, state: Any, grads: Any) -> tuple[Any, Any]:
-        if grads is None and model.loss is not None:
-            grads = jax.grad(model.loss)(params)
+    def step(params: Any, state: Any, grads: Any, flip: jax.Array) -> tuple[Any, Any]:
+        grads = (
+            jax.grad(model.loss)(params) if model.loss and grads is None else _fresh(grads, flip)
+        )
         updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state
 
-    state = jax.tree.map(jnp.copy, tx.init(params))
-    jax.clear_caches()
-    start = time.perf_counter()
-    compiled = jax.jit(step, donate_argnums=(0, 1)).lower(params, state, grads[0]).compile()
-    return Entry(name, compiled, state, time.perf_counter() - start)
+    return _compile(name, step, params, jax.tree.map(jnp.copy, tx.init(params)), grads)
 
 
-def _describe(entry: Entry, parameters: int, adamw_seconds: float) -> dict[str, Any]:
-    memory, seconds = entry.step.memory_analysis(), statistics.median(entry.times[1:])
+def _gradients_alone(params: Any, grads: Any) -> Entry:
+    """Its time is taken off every optimizer's."""
+
+    def step(params: Any, place: jax.Array, grads: Any, flip: jax.Array) -> tuple[Any, Any]:
+        read = sum(leaf.ravel()[place] for leaf in jax.tree.leaves(_fresh(grads, flip)))
+        return params, place + (read > jnp.inf)
+
+    return _compile("gradients", step, params, jnp.int32(0), grads)
+
+
+def _describe(entry: Entry, adamw: Entry, alone: Entry, params: Any, grads: Any) -> dict[str, Any]:
+    memory, parameters = entry.step.memory_analysis(), optax.tree.size(params)
+    seconds, temporaries = entry.seconds - alone.seconds, memory.temp_size_in_bytes - _nbytes(grads)
     row = {
         "optimizer": entry.name,
         "ms": round(1e3 * seconds, 1),
-        "x adamw": round(seconds / adamw_seconds, 2),
+        "x adamw": round(seconds / (adamw.seconds - alone.seconds), 2),
         "compile s": round(entry.compile_seconds, 1),
         "state B/param": round(_nbytes(entry.state) / parameters, 3),
-        "temporaries B/param": round(memory.temp_size_in_bytes / parameters, 3),
-        "peak MiB": round((memory.argument_size_in_bytes + memory.temp_size_in_bytes) / 2**20),
+        "temporaries B/param": round(temporaries / parameters, 3),
+        "peak MiB": round((memory.argument_size_in_bytes + temporaries) / 2**20),
         "pool used": "",
     }
     if entry.name.startswith(("dosa", "blend")) and (found := dosa.metrics(entry.state))["pages"]:
@@ -157,30 +184,21 @@ def _random_like(shapes: Any, seed: int) -> Any:
     return jax.tree.map(lambda s: jnp.asarray(rng.random(s.shape, np.float32) - 0.5) / 16, shapes)
 
 
-def _oscillating_gradients(shapes: Any) -> tuple[Any, Any]:
-    """They make DOSA fill its pool with int8 momentum: the usual case, and the most work."""
-    grads = _random_like(shapes, 1)
-    return grads, jax.tree.map(jnp.negative, grads)
-
-
 def measure(
     model: Model, names: tuple[str, ...], whole_step: bool, rounds: int, together: int
 ) -> list[dict[str, Any]]:
     """Times the optimizers in turn, round after round, with AdamW in every batch of them."""
     params = _random_like(model.shapes, 0)
-    grads = (None, None) if whole_step else _oscillating_gradients(model.shapes)
-    parameters = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(params))
-    adamw, rows = _build("adamw", model, params, grads), []
+    grads = None if whole_step else _random_like(model.shapes, 1)
+    adamw, alone, rows = _build("adamw", model, params, grads), _gradients_alone(params, grads), []
     others = [name for name in names if name != "adamw"]
     for first in range(0, max(len(others), 1), together):
-        adamw.times.clear()
+        adamw.times, alone.times = [], []
         entries = [adamw, *(_build(n, model, params, grads) for n in others[first:][:together])]
-        # The first round is not counted: it warms up, and fills DOSA's pool.
         for _ in range(rounds + 1):
-            for entry in entries:
+            for entry in (alone, *entries):
                 params = entry.run(params, grads)
-        reference = statistics.median(adamw.times[1:])
-        rows += [_describe(entry, parameters, reference) for entry in entries[first > 0 :]]
+        rows += [_describe(entry, adamw, alone, params, grads) for entry in entries[first > 0 :]]
     return rows
 
 
@@ -217,8 +235,7 @@ def main(
             raise SystemExit(f"{name} is only a set of shapes. Leave out --whole-step.")
         rows = measure(model, optimizers, whole_step, rounds, together)
         print(f"\n{name}, {'whole' if whole_step else 'optimizer'} step, {device}\n")
-        for cells in (rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)):
-            print("|", " | ".join(map(str, cells)), "|", flush=True)
+        print(tabulate(rows, "keys", "github"), flush=True)
         if output is not None:
             context = {"model": name, "whole_step": whole_step, "device": device}
             with output.open("a") as file:

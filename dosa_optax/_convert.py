@@ -1,6 +1,6 @@
 """Moving a run from AdamW to DOSA, or to another budget (our extension)."""
 
-import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -77,7 +77,8 @@ def convert(
     converted: list[Any] = []
     for source, target in zip(sources, targets, strict=True):
         _check_match(source, target)
-        stages = placement.call_on_any_mesh(_moved, source, target, hyper, like=target)
+        move = functools.partial(_moved, rules=target.select and target.select.blueprint.rules)
+        stages = placement.call_on_any_mesh(move, source, target, hyper, like=target)
         converted += [
             placement.keep_sharded(stage, params) for stage in stages if stage is not None
         ]
@@ -121,14 +122,14 @@ def _check_match(source: Any, target: Stages) -> None:
         raise ValueError("`state` was made for parameters of other shapes than `params`.")
 
 
-@jax.jit
-def _moved(source: Any, target: Stages, hyper: Hyperparameters) -> Stages:
+@functools.partial(jax.jit, static_argnames="rules")
+def _moved(source: Any, target: Stages, hyper: Hyperparameters, rules: Rules) -> Stages:
     count = source.count if _is_adam(source) else source.anchor.count
     known = _recall(source, hyper)
     anchor, sketch, select, last = target
     anchor = _transfer.fit_anchors(anchor, known, count, hyper)
     if select is not None and select.pool is not None:
-        select = _transfer.fill_pool(_allocate(select, anchor, known, hyper), known)
+        select = _transfer.fill_pool(_allocate(select, rules, anchor, known, hyper), known)
     return Stages(
         anchor,
         sketch and _transfer.fit_sketches(sketch, known, hyper),
@@ -175,13 +176,14 @@ def _root(anchor: AnchorState, tensor: Tensor) -> jax.Array:
 
 
 def _allocate(
-    select: SelectState, anchor: AnchorState, known: dict[int, Known], hyper: Hyperparameters
+    select: SelectState,
+    rules: Rules,
+    anchor: AnchorState,
+    known: dict[int, Known],
+    hyper: Hyperparameters,
 ) -> SelectState:
     """Seeds the probes from the old moments, and holds a round of promotion on them."""
     candidates = select.blueprint.candidates
-    rules = dataclasses.replace(
-        Rules.resolve(None, "empirical"), **select.blueprint.scoring._asdict()
-    )
     if rules.score == "fixed":
         return identify.fixed_round(select, rules)
     arrays = {t.index: (known[t.index], _root(anchor, t)) for t, _, _ in candidates.members}

@@ -172,8 +172,9 @@ def _carry_pool(
             state = state._replace(probes=state.probes._replace(remembered=remembered))
     if dropped and blueprint.momentum is None:
         warnings.warn(
-            f"The pool is {format_bytes(dropped)} short for the saved moments, or lacks their tiers, "
-            "so some start afresh. To keep them all, raise `budget` and leave `Promotion.tiers` out.",
+            f"The pool is {format_bytes(dropped)} short for the saved moments, or lacks their "
+            "tiers, so some start afresh. To keep them all, raise `budget` and leave "
+            "`Promotion.tiers` out.",
             stacklevel=4,
         )
     return state

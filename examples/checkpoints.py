@@ -6,6 +6,9 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+import jax
+import numpy as np
+import optax
 import orbax.checkpoint as ocp
 
 import dosa_optax as dosa
@@ -42,7 +45,12 @@ def save(manager: ocp.CheckpointManager, step: int, state: Any, options: TrainOp
     manager.save(step, args=items)
 
 
-def restore(manager: ocp.CheckpointManager, state: Any, options: TrainOptions) -> tuple[int, Any]:
+def restore(
+    manager: ocp.CheckpointManager,
+    state: Any,
+    tx: optax.GradientTransformation,
+    options: TrainOptions,
+) -> tuple[int, Any]:
     """The latest step and its state, or step 0 and `state` if nothing was saved yet."""
     step = manager.latest_step()
     if step is None:
@@ -54,7 +62,31 @@ def restore(manager: ocp.CheckpointManager, state: Any, options: TrainOptions) -
                 f"{options.output} holds a run with --{name.replace('_', '-')} "
                 f"{saved['settings'].get(name)}, not {value}. Repeat it or choose another --output."
             )
+    if options.optimizer == "dosa" and _is_format_1(manager, step):
+        return step, _migrated(manager, step, state, tx)
     restored = manager.restore(step, args=ocp.args.Composite(state=ocp.args.StandardRestore(state)))
     if options.optimizer == "dosa":
         dosa.check_state(restored["state"])
     return step, restored["state"]
+
+
+def _saved_shapes(manager: ocp.CheckpointManager, step: int) -> Any:
+    return (
+        ocp.StandardCheckpointer().metadata(manager.directory / f"{step}/state").item_metadata.tree
+    )
+
+
+def _is_format_1(manager: ocp.CheckpointManager, step: int) -> bool:
+    """Its headers had three words."""
+    leaves = jax.tree.leaves_with_path(_saved_shapes(manager, step))
+    return any("header" in jax.tree_util.keystr(path) and x.shape == (3,) for path, x in leaves)
+
+
+def _migrated(
+    manager: ocp.CheckpointManager, step: int, state: Any, tx: optax.GradientTransformation
+) -> Any:
+    shapes = _saved_shapes(manager, step)["opt_state"]
+    template = state._replace(opt_state=jax.tree.map(lambda x: np.empty(x.shape, x.dtype), shapes))
+    items = ocp.args.Composite(state=ocp.args.StandardRestore(template))
+    old = manager.restore(step, args=items)["state"]
+    return old._replace(opt_state=dosa.migrate(old.opt_state, tx, old.params))

@@ -96,7 +96,7 @@ def train(task: Task, params: Any, model_state: Any, options: TrainOptions) -> T
 
     with checkpoints.open_checkpoints(options) as manager:
         if manager is not None:
-            first_step, state = checkpoints.restore(manager, state, options)
+            first_step, state = checkpoints.restore(manager, state, tx, options)
         data = batches(task.train, options.batch_size, options.seed, first_step)
         with tqdm(desc="training", initial=first_step, total=options.steps, mininterval=1) as bar:
             for step in range(first_step + 1, options.steps + 1):

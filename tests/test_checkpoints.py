@@ -77,9 +77,9 @@ def test_a_later_format_is_refused():
         dosa.check_state((anchor._replace(header=anchor.header.at[0].set(2)), *rest))
 
 
-@pytest.mark.parametrize("name", saved_states.OPTIMIZERS)
+@pytest.mark.parametrize("name", saved_states.OPTIONS)
 def test_format_1_still_restores_and_continues(name):
-    tx, saved = saved_states.OPTIMIZERS[name], np.load(saved_states.FOLDER / f"format-1-{name}.npz")
+    tx, saved = saved_states.OPTIONS[name], np.load(saved_states.FOLDER / f"format-1-{name}.npz")
     grads = {key: saved[f"['grads']['{key}']"] for key in saved_states.SHAPES}
     template = {"state": jax.eval_shape(tx.init, grads)}
     expected_keys = saved_states.keyed(template)

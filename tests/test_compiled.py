@@ -8,8 +8,6 @@ import optax
 import pytest
 
 import dosa_optax as dosa
-from dosa_optax._stages import clipping
-from dosa_optax._storage import paging, placement
 from examples import gpt
 from tests.support import abstract, gradient_stream, run, state_bytes, training_step
 

@@ -195,10 +195,8 @@ def test_a_damaged_state_is_refused(damage):
     probes_and_scores = range(len(leaves) - 17, len(leaves) - 3)
     for place, leaf in enumerate(leaves):
         # The probes and the last round's scores are not carried over, so their shapes are free.
-        if (
-            (damage != "cut short"
-            and place in probes_and_scores)
-            or (damage == "halved" and leaf.size == 1)
+        if (damage != "cut short" and place in probes_and_scores) or (
+            damage == "halved" and leaf.size == 1
         ):
             continue
         half = [leaf.ravel()[: leaf.size // 2]] * (damage == "halved")

@@ -4,8 +4,6 @@ pip install -e ".[compilers]"
 python -m benchmarks.compilers --models decoder-1b --optimizers adafactor dosa
 """
 
-import functools
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,23 +14,8 @@ from tabulate import tabulate
 import dosa_optax as dosa
 from benchmarks.compilers.measure import measure
 from benchmarks.compilers.models import MODELS
+from benchmarks.compilers.optimizers import OPTIMIZERS, RATE
 from benchmarks.compilers.targets import Target
-
-RATE = 1e-3
-
-OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
-    "adamw": lambda **_: optax.adamw(RATE),
-    "adafactor": lambda **_: optax.adafactor(RATE),
-    "dosa": functools.partial(dosa.dosa, RATE),
-    "floor": functools.partial(dosa.dosa, RATE, budget=0.0),
-    "full": functools.partial(dosa.dosa, RATE, budget=1.0),
-    "pool-only": functools.partial(dosa.dosa, RATE, momentum=None),
-    # The paper's blend: B = 0.1n, promotions suppressed.
-    "blend": functools.partial(
-        dosa.dosa, RATE, budget="5%", alpha=0.75, sketch=dosa.Sketch(share=1)
-    ),
-    "blend-and-pool": functools.partial(dosa.dosa, RATE, alpha=0.75),
-}
 
 
 def main(

@@ -18,7 +18,7 @@ QUARTERS = 4
 
 @dataclasses.dataclass(frozen=True)
 class Blocks:
-    """Each stripe of each layer is flat, and cut into blocks of four quarters of `span` elements."""
+    """Each stripe of each layer is flat, and cut into blocks of four quarters of `span`."""
 
     striping: Striping
     span: int

@@ -46,6 +46,7 @@ class SelectBlueprint(Blueprint):
       momentum: the dense format that the tiers improve on.
       labels: the index and label of each tensor that is offered, even if there is no pool.
       fixed_gains: a gain per parameter for each member and tier, or empty.
+      rules: those of `init`, for `convert`. An update goes by its own optimizer's.
     """
 
     allowance: int
@@ -56,6 +57,7 @@ class SelectBlueprint(Blueprint):
     candidates: Candidates = dataclasses.field(default_factory=lambda: Candidates((), 0))
     pages: int = 0
     fixed_gains: tuple[tuple[float, ...], ...] = ()
+    rules: Rules | None = dataclasses.field(default=None, compare=False)
 
     def identity(self) -> list[Any]:
         if not self.pages:
@@ -101,7 +103,7 @@ def design_pool(
     """The largest pool that fits beside what is pinned, or none if no promotion would."""
     candidates = Candidates(members_of(layout, promotion.candidates, params), FOLDS)
     labels = tuple((member.tensor.index, member.label) for member in candidates.members)
-    least = SelectBlueprint(layout, allowance, rules.scoring, momentum, labels)
+    least = SelectBlueprint(layout, allowance, rules.scoring, momentum, labels, rules=rules)
     room = allowance - layout.pinned_bytes
     if not candidates.members:
         return least

@@ -21,7 +21,7 @@ def identify(
     hyper: Hyperparameters,
     count: jax.Array,
 ) -> SelectState:
-    """`sampled` is the gradient and the anchor's root at the probes, then any decoded `m` and `v`."""
+    """`sampled` is the gradient and the anchor's root at the probes, then decoded `m` and `v`."""
     sampler = Sampler(state.blueprint.candidates, rules)
     state = state._replace(observed=jnp.minimum(state.observed, 2**31 - 2) + 1)
     due = count % rules.interval == 0

@@ -81,7 +81,7 @@ def momentum_step(
     clip: jax.Array,
     paged: Paged,
 ) -> tuple[jax.Array, jax.Array]:
-    """The new momentum of some tiles, and their step before the dense pass clips it with the rest."""
+    """The new momentum of some tiles, and their step before the dense pass's clip."""
     direction = clip * jnp.where(has_v, widen(source.grad), source.direction(hyper))
     # Beside dense momentum the steps are already smooth, and a first raw one would be a jolt.
     decay = hyper.b1 if paged.has_dense else rule.momentum_decay(hyper.b1, age, rule.POOL_RAMP)

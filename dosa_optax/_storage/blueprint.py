@@ -101,7 +101,8 @@ class Blueprint:
 
     @functools.cached_property
     def _key(self) -> str:
-        return hashlib.sha256(repr((type(self).__name__, self.__getstate__())).encode()).hexdigest()
+        values = [getattr(self, field.name) for field in dataclasses.fields(self) if field.compare]
+        return hashlib.sha256(repr((type(self).__name__, values)).encode()).hexdigest()
 
     @functools.cached_property
     def slots(self) -> Any:

@@ -59,7 +59,7 @@ def plane_bytes(offered: tuple[Tier, ...]) -> int:
 
 
 def pool_slot(layout: Layout, pages: int, offered: tuple[Tier, ...]) -> Slot:
-    """`[pages, ...]`, with an axis for each set of stripes, and at least the two that a TPU tiles."""
+    """`[pages, ...]`, with an axis for each set of stripes; at least two, for a TPU to tile."""
     stripes, inner = _page_factors(layout.stripes, layout.page_length)
     shape = (pages, *(a * b for a, b in zip(stripes, inner, strict=True)))
     return Slot(shape, f"uint{8 * plane_bytes(offered)}", ((), *layout.stripe_axes), divisible=1)

@@ -1,0 +1,50 @@
+"""Fails unless a small decoder's step compiles for both accelerators within the memory limits."""
+
+import sys
+
+from tabulate import tabulate
+
+import dosa_optax as dosa
+from benchmarks.compilers.measure import measure
+from benchmarks.compilers.models import DEVICES, Model, scanned_decoder
+from benchmarks.compilers.optimizers import OPTIMIZERS
+from benchmarks.compilers.targets import Target
+
+# In bytes a parameter.
+TEMPORARIES: dict[Target, float] = {"h100": 0.1, "v5e": 0.25}
+BLEND_TEMPORARIES = 0.5
+
+
+def _model() -> Model:
+    """Fewer kinds of tensor compile sooner."""
+    shapes, stacked = scanned_decoder(16, 1024, 2816, 8000)
+    shapes["layers"] = {name: shapes["layers"][name] for name in ("up", "down", "mlp_norm")}
+    del shapes["head"], stacked["head"]
+    return Model(shapes, stacked)
+
+
+def checks(target: Target) -> list[tuple[str, float, float]]:
+    """What was measured, its value and its limit."""
+    model, rows = _model(), []
+    for name in ("dosa", "floor", "blend"):
+        cost = measure(OPTIMIZERS[name](stacked=model.stacked), model.shapes, target)
+        limit = BLEND_TEMPORARIES if name == "blend" else TEMPORARIES[target]
+        rows.append((f"{name}: temporaries", cost.temporaries, limit))
+
+    specs = model.fsdp_specs()
+    options = {"stacked": model.stacked, "sharding": dosa.Sharding(specs)}
+    cost = measure(OPTIMIZERS["dosa"](**options), model.shapes, target, specs)
+    plan = dosa.plan(model.shapes, **options)
+    share = 8 * (1.25 * plan.total_bytes + DEVICES * plan.floor_bytes) / plan.adamw_bytes
+    smallest_shard = model.shapes["embed"].size / DEVICES
+    return [
+        *rows,
+        ("fsdp: state", cost.state, share),
+        ("fsdp: largest collective", cost.largest_collective, smallest_shard - 1),
+    ]
+
+
+if __name__ == "__main__":
+    found = [(target, *row) for target in TEMPORARIES for row in checks(target)]
+    print(tabulate(found, ["target", "", "value", "limit"], "github", ".3f"))
+    sys.exit(any(value > limit for *_, value, limit in found))
