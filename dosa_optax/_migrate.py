@@ -125,11 +125,10 @@ def _carry_sketches(saved: Saved, state: SketchState, known: dict[int, Known]) -
         index: saved.geometry.blocks[index].striping for index in saved.sketches.get("v", {})
     }
     old = {k: (each, saved.sketches["v"][k].shape[-1]) for k, each in stripings.items()}
+    indices = range(len(blueprint.layout.tensors))
     if old == {k: (each.striping, each.width) for k, each in blueprint.sketchers.items()}:
-        indices = range(len(blueprint.layout.tensors))
-        return state._replace(
-            **{m: PerTensor(map(x.get, indices)) for m, x in saved.sketches.items()}
-        )
+        kept = {m: PerTensor(map(x.get, indices)) for m, x in saved.sketches.items()}
+        return jax.tree.map(lambda new, old: old.reshape(new.shape), state, state._replace(**kept))
     if old:
         widths = {
             blueprint.layout.tensors[k].name: s.parts * width for k, (s, width) in old.items()

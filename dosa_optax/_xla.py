@@ -177,6 +177,40 @@ def rewrite_words(
     return jax.lax.platform_dependent(tpu=at_once, default=by_field)
 
 
+def overwrite_in_parts(
+    function: Callable[[jax.Array, T, Any], jax.Array],
+    x: jax.Array,
+    operands: T,
+    axis: int,
+    period: int,
+) -> jax.Array:
+    """`function(x, operands, 0)`, which repeats something every `period` indices of `axis`.
+
+    A TPU and a CPU would store what is repeated at full size. They go in place through parts of
+    `axis` instead, and the last argument is where a part starts.
+    """
+    size = x.shape[axis]
+    extent = min(-(-size // (_FOLDS * period)) * period, size)
+
+    def rewrite(start: Any, x: jax.Array, extent: int) -> jax.Array:
+        def part(y: jax.Array) -> jax.Array:
+            return y if y.shape[axis] == 1 else jax.lax.dynamic_slice_in_dim(y, start, extent, axis)
+
+        def read() -> jax.Array:
+            return function(part(x), jax.tree.map(part, operands), start)
+
+        return jax.lax.dynamic_update_slice_in_dim(*before_overwriting(x, read, start), start, axis)
+
+    def in_parts() -> jax.Array:
+        whole, rest = divmod(size, extent)
+        y = jax.lax.fori_loop(0, whole, lambda k, y: rewrite(k * extent, y, extent), x)
+        return rewrite(jnp.int32(size - rest), y, rest) if rest else y
+
+    return jax.lax.platform_dependent(
+        tpu=in_parts, cpu=in_parts, default=lambda: function(x, operands, 0)
+    )
+
+
 def sums_before(x: jax.Array) -> jax.Array:
     """Along the leading axis, the sum before each entry, then the total.
 

@@ -1,4 +1,4 @@
-"""Stateless hashes. Saved sketches and probes depend on the first three: never change them."""
+"""Stateless hashes. Saved sketches and probes depend on the first four: never change them."""
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,11 @@ def hash_grid(shape: tuple[int, int], seed: ArrayLike, first_row: ArrayLike = 0)
     """A uint32 for each cell. Two coordinates let a grid grow past 2**32 cells."""
     rows = jax.lax.broadcasted_iota(jnp.uint32, shape, 0) + jnp.asarray(first_row, jnp.uint32)
     columns = jax.lax.broadcasted_iota(jnp.uint32, shape, 1)
-    return scramble(rows * _GOLDEN + jnp.asarray(seed, jnp.uint32) + columns)
+    return hash_cells(rows, columns, seed)
+
+
+def hash_cells(rows: ArrayLike, columns: jax.Array, seed: ArrayLike) -> jax.Array:
+    return scramble(jnp.uint32(rows) * _GOLDEN + jnp.asarray(seed, jnp.uint32) + columns)
 
 
 def noise(shape: tuple[int, ...], seed: jax.Array) -> tuple[jax.Array, ...]:

@@ -3,6 +3,9 @@
 import math
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
+
 # A line's statistics are stored, so a line must be long enough to make them cheap.
 _SHORTEST_LINE = 64
 
@@ -70,3 +73,14 @@ class Matrix(NamedTuple):
     def without(self, axes: tuple[int, ...]) -> tuple[int, ...]:
         """The shape left by a reduction over `axes` that keeps its dimensions."""
         return tuple(1 if axis in axes else size for axis, size in enumerate(self.shape))
+
+    def joined(self, x: jax.Array) -> jax.Array:
+        """Makes one axis of the row axes, in any array that broadcasts to the tensor."""
+        before, rows, after = (
+            x.shape[: self.stacked],
+            self.shape[self.stacked : self.split],
+            x.shape[self.split :],
+        )
+        if math.prod(x.shape[self.stacked : self.split]) > 1:
+            x = jnp.broadcast_to(x, (*before, *rows, *after))
+        return x.reshape(*before, -1, *after)

@@ -32,7 +32,7 @@ def encode(
     if width >= length:
         return transform(x)
     if backend == "fold":
-        return _fold(x, width, seed, transform)
+        return fold(x[..., None], width, seed, transform)[..., 0]
     rows = -(-length // width)
     part_rows = -(-rows // _SCATTER_PARTS)
     parts = -(-rows // part_rows)
@@ -51,27 +51,48 @@ def encode(
     return jax.lax.fori_loop(0, parts, scatter_part, jnp.zeros_like(transform(x[..., :width])))
 
 
-def _fold(
-    x: jax.Array, width: int, seed: ArrayLike, transform: Callable[[jax.Array], jax.Array]
+def fold(
+    runs: jax.Array, period: int, seed: ArrayLike, transform: Callable[[jax.Array], jax.Array]
 ) -> jax.Array:
-    def signed(first_row: int, rows: int, columns: int = width) -> jax.Array:
-        part = x[..., first_row * width : first_row * width + rows * columns]
-        hashes = hashing.hash_grid((rows, columns), seed, first_row)
-        return _apply_sign(transform(part).reshape(*x.shape[:-1], rows, columns), hashes)
+    """The fold of `[..., runs, run]` to `period` runs, so that a matrix's rows can stay rows."""
+
+    def signed(first_row: int, rows: int, count: int = period) -> jax.Array:
+        start = first_row * period
+        part = transform(runs[..., start : start + rows * count, :])
+        return _with_signs(part, period, seed, start)
+
+    def summed(part: jax.Array) -> jax.Array:
+        return jnp.sum(part.reshape(*part.shape[:-2], -1, period, part.shape[-1]), axis=-3)
 
     # Whole rows are added in equal parts and the rest apart, because padding is not vectorised.
-    whole_rows, leftover = divmod(x.shape[-1], width)
+    whole_rows, leftover = divmod(runs.shape[-2], period)
     part_rows = -(-whole_rows // _FOLD_PARTS)
     parts, spare_rows = divmod(whole_rows, part_rows)
     folded = signed(0, part_rows)
     for part in range(1, parts):
         folded += signed(part * part_rows, part_rows)
-    sketch = jnp.sum(folded, axis=-2)
+    sketch = summed(folded)
     if spare_rows:
-        sketch += jnp.sum(signed(parts * part_rows, spare_rows), axis=-2)
+        sketch += summed(signed(parts * part_rows, spare_rows))
     if leftover:
-        sketch += pad_axis(signed(whole_rows, 1, leftover)[..., 0, :], -1, width)
+        sketch += pad_axis(signed(whole_rows, 1, leftover), -2, period)
     return sketch
+
+
+def unfold(folded: jax.Array, count: int, seed: ArrayLike, start: ArrayLike = 0) -> jax.Array:
+    """Decodes `count` runs from a `[..., period, run]` fold. `start` is a multiple of that."""
+    period = folded.shape[-2]
+    repeated = jnp.tile(folded, (-(-count // period), 1))[..., :count, :]
+    return _with_signs(repeated, period, seed, start)
+
+
+def _with_signs(runs: jax.Array, period: int, seed: ArrayLike, start: ArrayLike) -> jax.Array:
+    """Gives its signs to `[..., runs, run]`, which begins at run `start` of a grid row."""
+    place, offset = (jax.lax.broadcasted_iota(jnp.uint32, runs.shape[-2:], a) for a in (0, 1))
+    rows, within = (place // period, place % period) if len(place) > period else (0, place)
+    rows += jnp.uint32(start) // period
+    hashes = hashing.hash_cells(rows, within * runs.shape[-1] + offset, seed)
+    return _apply_sign(runs, hashes)
 
 
 def decode(sketch: jax.Array, length: int, seed: ArrayLike, backend: Backend) -> jax.Array:

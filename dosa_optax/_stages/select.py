@@ -27,7 +27,7 @@ from dosa_optax._storage.layout import Hints
 from dosa_optax._storage.pool import Pages, Queue
 
 # A trip of a gathering loop takes at most these shares of the model and of its own tensor.
-_TRIPS_PER_MODEL, _TRIPS_PER_TENSOR = 128, 8
+_TRIPS_PER_MODEL, _TRIPS_PER_TENSOR = 112, 8
 
 
 def lcb_select(

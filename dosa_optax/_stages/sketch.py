@@ -25,23 +25,46 @@ from dosa_optax._storage.trees import per_leaf
 
 @dataclasses.dataclass(frozen=True)
 class Sketcher:
-    """Sketches one tensor: each layer of each stripe to `width` buckets."""
+    """Sketches one tensor: each layer of each stripe to `width` buckets.
+
+    `columns` is the length of the tensor's rows if they fold whole, and so need no new layout.
+    """
 
     striping: Striping
     width: int
     backend: sketch.Backend
+    columns: int | None
+
+    @classmethod
+    def of(cls, tensor: Tensor, width: int, backend: sketch.Backend) -> "Sketcher":
+        striping, columns = tensor.striping, tensor.matrix.columns
+        whole_rows = not striping.stripes and width % columns == 0 and width < striping.length
+        return cls(striping, width, backend, columns if whole_rows and backend == "fold" else None)
 
     @property
     def shape(self) -> tuple[int, ...]:
+        if self.columns:
+            # Given three axes, a TPU would reorder them, and the gradient's with them.
+            return self.striping.layers * self.width // self.columns, self.columns
         return (*self.striping.stripes, self.striping.layers, self.width)
+
+    def by_layer(self, x: jax.Array) -> jax.Array:
+        """A tensor or its buckets as rows, under an axis of layers if there are several."""
+        return x.reshape(*[self.striping.layers] * (self.striping.layers > 1), -1, self.columns)
 
     def encode(self, x: jax.Array, seed: jax.Array, square: bool) -> jax.Array:
         def transform(part: jax.Array) -> jax.Array:
             return jnp.square(clean(part)) if square else clean(part)
 
+        if self.columns:
+            period = self.width // self.columns
+            return sketch.fold(self.by_layer(x), period, seed, transform).reshape(self.shape)
         return sketch.encode(self.striping.to_stripes(x), self.width, seed, self.backend, transform)
 
     def decode(self, buckets: jax.Array, seed: jax.Array) -> jax.Array:
+        if self.columns:
+            rows = sketch.unfold(self.by_layer(buckets), self.striping.length // self.columns, seed)
+            return rows.reshape(self.striping.shape)
         decoded = sketch.decode(buckets, self.striping.length, seed, self.backend)
         return self.striping.from_stripes(decoded)
 
@@ -97,7 +120,7 @@ class SketchBlueprint(Blueprint):
     @functools.cached_property
     def sketchers(self) -> dict[int, Sketcher]:
         pairs = zip(self.tensors, self.widths, strict=True)
-        return {t.index: Sketcher(t.striping, width, self.backend) for t, width in pairs}
+        return {t.index: Sketcher.of(t, width, self.backend) for t, width in pairs}
 
     @functools.cached_property
     def seeds(self) -> np.ndarray:

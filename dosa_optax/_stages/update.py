@@ -1,5 +1,6 @@
 """One tensor's update: its direction, the clip, then momentum."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from dosa_optax import _xla
-from dosa_optax._maths import hashing, rule
+from dosa_optax._maths import hashing, rule, sketch
 from dosa_optax._maths.blend import blend
 from dosa_optax._maths.matrix import Matrix
 from dosa_optax._maths.momentum import predicted_mean_square
@@ -15,6 +16,8 @@ from dosa_optax._maths.numerics import Hyperparameters, clean, narrow, ratio, wi
 from dosa_optax._stages.handoff import AVERAGED, GRADIENT, Patch, Source
 from dosa_optax._stages.sketch import Sketched
 from dosa_optax._storage.dense import DenseMomentum, Stored
+
+_DEEP_STACK = 8
 
 
 class Step(NamedTuple):
@@ -46,14 +49,13 @@ def compressed(
     step: Step,
 ) -> tuple[jax.Array, Stored]:
     """The update, and the new momentum. `energy` is each line's mean square under the anchor."""
-    root, contents = source.root, patch and _xla.computed_once(patch.spread())
-    if blending is not None:
-        root = jnp.sqrt(blend(root**2, blending.sketch.decode(), blending.alpha, step.blend_floor))
-    direction = rule.precondition(source.clean, root, step.hyper)
-    if patch is not None:
-        direction = jnp.where(contents == GRADIENT, direction, widen(source.grad))
-        energy *= ratio(patch.mean_square, jnp.mean(energy, matrix.across, keepdims=True))
-    if blending is not None:
+    contents = patch and _xla.computed_once(patch.spread())
+    if blending is None:
+        direction = _direction(source, source.root, contents, step)
+        if patch is not None:
+            energy *= ratio(patch.mean_square, jnp.mean(energy, matrix.across, keepdims=True))
+    else:
+        direction = widen(_blended_direction(matrix, source, contents, blending, step))
         energy = _xla.mean_of(direction**2, matrix.along)
 
     clip = jnp.float32(1)
@@ -87,3 +89,40 @@ def exact(
         mean_square = jnp.mean(update * update, matrix.axes, keepdims=True)
         update *= rule.clipping_factor(mean_square, step.exact_threshold)
     return narrow(update, grad.dtype), mu
+
+
+def _direction(source: Source, root: jax.Array, contents: Any, step: Step) -> jax.Array:
+    """Where the pool has patched the gradient, that is the direction already."""
+    direction = rule.precondition(source.clean, root, step.hyper)
+    if contents is None:
+        return direction
+    return jnp.where(contents == GRADIENT, direction, widen(source.grad))
+
+
+def _blended_direction(
+    matrix: Matrix, source: Source, contents: Any, blending: Blend, step: Step
+) -> jax.Array:
+    """The direction under Eq. 8, in the gradient's dtype so that it can take its place."""
+
+    def direction(source: Source, contents: Any, decoded: jax.Array) -> jax.Array:
+        v = blend(source.root**2, decoded, blending.alpha, step.blend_floor)
+        return narrow(_direction(source, jnp.sqrt(v), contents, step), source.grad.dtype)
+
+    folded, axis = blending.sketch, int(matrix.stacked)
+    if not folded.sketcher.columns:
+        return direction(source, contents, folded.decode())
+
+    # A deep stack goes by whole layers, and anything else by whole periods of rows.
+    by_layer, all_buckets = matrix.layers >= _DEEP_STACK, folded.sketcher.by_layer(folded.buckets)
+
+    def of_part(grad: jax.Array, rest: Any, start: Any) -> jax.Array:
+        limit, anchor, contents, buckets = rest
+        buckets, start = (buckets, 0) if by_layer else (all_buckets, start)
+        decoded = sketch.unfold(buckets, grad.shape[axis], folded.seed, start)
+        part = dataclasses.replace(source, grad=grad, limit=limit, anchor=anchor)
+        return direction(part, contents, decoded.reshape(grad.shape))
+
+    grad, *rest = jax.tree.map(matrix.joined, (source.grad, source.limit, source.anchor, contents))
+    rest.append(all_buckets if by_layer else None)
+    parts = (0, 1) if by_layer else (axis, all_buckets.shape[-2])
+    return _xla.overwrite_in_parts(of_part, grad, rest, *parts).reshape(matrix.shape)
