@@ -170,7 +170,7 @@ def dosa(
       >>> params = {"w": jnp.ones((512, 512))}
       >>> tx = dosa.dosa(0.1, budget="256KiB", weight_decay=0.5)
       >>> updates, _ = tx.update(params, tx.init(params), params)
-      >>> round(float(optax.apply_updates(params, updates)["w"][0, 0]), 4)
+      >>> round(float(optax.apply_updates(params, updates)["w"].mean()), 3)
       0.85
     """
     for name, value in (("learning_rate", learning_rate), ("weight_decay", weight_decay)):

@@ -78,6 +78,8 @@ def with_clean_sums(
         hoped = measure(hopeful)
         return jax.lax.cond(jnp.all(hoped[0] <= limit**2), lambda: hoped, lambda: measure(apart))
 
+    if _on_a_mesh(grad):
+        return measure(plain)
     return jax.lax.platform_dependent(
         cpu=on_cpu, tpu=lambda: measure(variadic), default=lambda: measure(plain)
     )
@@ -85,8 +87,7 @@ def with_clean_sums(
 
 def window(x: jax.Array, start: jax.Array, width: int, axis: int) -> jax.Array:
     """A slice along `axis`, or on a mesh `x` with zeros outside it: the axis may be sharded."""
-    mesh = jax.typeof(x).sharding.mesh
-    if (jax.sharding.get_abstract_mesh() if mesh.empty else mesh).size <= 1:
+    if not _on_a_mesh(x):
         return jax.lax.dynamic_slice_in_dim(x, start, width, axis)
     place = jax.lax.broadcasted_iota(jnp.int32, x.shape, axis) - start
     return jnp.where((place >= 0) & (place < width), x, 0)
@@ -145,7 +146,7 @@ def mean_square_of_levels(
 
     fields = tuple(square(packing.field(words, index)) for index in range(packing.fields))
     length = math.prod(packing.shape[axis] for axis in axes)
-    if packing.axis not in axes and length << 2 * packing.bits < 2**31:
+    if packing.axis not in axes and length << 2 * packing.bits < 2**31 and not _on_a_mesh(words):
         return jax.lax.platform_dependent(tpu=fields_apart, cpu=fields_apart, default=unpacked)
     if packing.axis in axes and packing.shape[packing.axis] % packing.fields == 0:
         return mean_of(sum(fields[1:], fields[0]).astype(jnp.float32), axes) / (4 * len(fields))
@@ -163,7 +164,8 @@ def rewrite_words(
 
     def by_field() -> jax.Array:
         def field(index: int) -> jax.Array:
-            parts = jax.tree.map(lambda x: packing.part(x, index), operands)
+            # A CPU vectorises a gather, unlike a slice. On a mesh it would sum whole tensors.
+            parts = jax.tree.map(lambda x: packing.part(x, index, not _on_a_mesh(words)), operands)
             return packing.placed(function(packing.field(words, index), parts), index)
 
         return functools.reduce(jnp.bitwise_or, map(field, range(packing.fields)))
@@ -271,6 +273,12 @@ def before_overwriting(buffers: B, read: Callable[[], T], readers: Any) -> tuple
     )
 
 
+def _on_a_mesh(x: jax.Array) -> bool:
+    """There, a variadic reduction would gather every device's partial sums."""
+    mesh = jax.typeof(x).sharding.mesh
+    return (jax.sharding.get_abstract_mesh() if mesh.empty else mesh).size > 1
+
+
 def _confined(compute: Callable[[], T], runtime: Any) -> T:
     """`compute()` in a branch that is always taken, given any arrays known only at run time.
 
@@ -286,6 +294,8 @@ def _confined(compute: Callable[[], T], runtime: Any) -> T:
 
 def _unstored_sum(terms: jax.Array, axes: tuple[int, ...]) -> jax.Array:
     """Unlike a plain reduction, a variadic one reads its terms as they are computed."""
+    if _on_a_mesh(terms):
+        return jnp.sum(terms, axes, keepdims=True)
     twice = jax.lax.reduce((terms, terms), (np.float32(0),) * 2, _add_pairs, axes)
     return jnp.expand_dims(jnp.maximum(*twice), axes)
 

@@ -17,7 +17,7 @@ from dosa_optax._storage.layout import Tensor
 
 _TIERS = ("v", "int8", "bfloat16", "float32")
 _PINNED_PAGES = {"int8": 1, "bfloat16": 2, "float32": 4}
-_TRIAL_LEAVES = 8
+_TRIAL_LEAVES, _PROBE_LEAVES = 8, 6
 _PROBES_PER_GROUP = 512
 
 
@@ -231,7 +231,7 @@ def _pool(reader: Reader, geometry: Geometry, new: Any) -> Pool | None:
     oscillating = np.zeros(len(pages), np.float32)
     if new.scoring.score == "horizon" and probe_arrays:
         groups = list(_group_of_each_block(geometry, members, probes))
-        if probe_arrays[-1].shape != (max(groups) + 1,):
+        if len(probe_arrays) != _PROBE_LEAVES or probe_arrays[-1].shape != (max(groups) + 1,):
             refuse("its probes are damaged")
         oscillating[: len(groups)] = probe_arrays[-1][groups]
     return Pool(words, pages, age, peak, starts, oscillating, counters)

@@ -38,13 +38,14 @@ class Packing(NamedTuple):
         """Words that hold `levels` in one field, and zeros in the others."""
         return ((levels & 2**self.bits - 1) << self.bits * index).astype(self.dtype)
 
-    def part(self, x: jax.Array, index: int) -> jax.Array:
+    def part(self, x: jax.Array, index: int, gather: bool) -> jax.Array:
         """The elements that go to one field. An array that is broadcast along `axis` stays so."""
         if x.shape[self.axis] == 1:
             return x
+        if not gather:
+            return jax.lax.index_in_dim(self._grouped(x), index, self.axis + 1, keepdims=False)
         size, words = x.shape[self.axis], self.words_shape[self.axis]
-        # The last word's spare fields repeat the last element. A CPU vectorises this gather, unlike
-        # a padded or strided slice.
+        # The last word's spare fields repeat the last element.
         places = jnp.minimum(jnp.arange(words, dtype=jnp.int32) * self.fields + index, size - 1)
         return x.at[(*[slice(None)] * self.axis, places)].get(mode="promise_in_bounds")
 
@@ -57,11 +58,13 @@ class Packing(NamedTuple):
         return self.ungrouped(self.field(jnp.expand_dims(words, self.axis + 1), self._indices()))
 
     def pack(self, levels: jax.Array) -> jax.Array:
-        words = self.words_shape[self.axis]
-        padded = pad_axis(levels, self.axis, words * self.fields)
-        grouped = padded.reshape(self._resized(self.shape, words, self.fields))
-        fields = self.placed(grouped, self._indices())
+        fields = self.placed(self._grouped(levels), self._indices())
         return jnp.sum(fields, self.axis + 1, dtype=self.dtype)
+
+    def _grouped(self, x: jax.Array) -> jax.Array:
+        words = self.words_shape[self.axis]
+        padded = pad_axis(x, self.axis, words * self.fields)
+        return padded.reshape(self._resized(x.shape, words, self.fields))
 
     def _indices(self) -> jax.Array:
         shape = self._resized((1,) * len(self.shape), 1, self.fields)

@@ -22,6 +22,9 @@ from dosa_optax._storage.pool import Ledger
 _RECENT_DECAY = 0.98
 # The pool is paid for, so momentum is worth a little even where nothing oscillates.
 _MOMENTUM_PRIOR = 0.02
+# Dense momentum's rounding noise is reckoned, not measured, so its interval is narrow. At full
+# worth it would outbid far larger gains that the probes are less sure of.
+_ROUNDING_WORTH = 0.05
 _REMEMBERED_DECAY = 0.999
 _LEAST_SHARE = 1e-7
 
@@ -108,7 +111,7 @@ def assess(
             return without(tiers.rounding_variance(narrower.nbytes, peak) / (1 - hyper.b1) ** 2)
         if dense:
             # Momentum of white noise has `(1 - b1) / (1 + b1)` of its mean square.
-            return without(FORMATS[dense].relative_noise() / (1 - hyper.b1**2))
+            return without(_ROUNDING_WORTH * FORMATS[dense].relative_noise() / (1 - hyper.b1**2))
         shares = Bounds(*(scores.damping_gain(share) + _MOMENTUM_PRIOR for share in oscillating))
         momentum = _product(shares, exact_bound)
         earned = (scores.damping_gain(kept) + _MOMENTUM_PRIOR) * slow_bound.score * (holding > 0)

@@ -57,7 +57,7 @@ def lcb_select(
       >>> import dosa_optax as dosa, jax.numpy as jnp, optax
       >>> tx = optax.chain(dosa.factored_anchor(), dosa.lcb_select("25%"), dosa.anchored_blend())
       >>> int(dosa.metrics(tx.init(jnp.ones((256, 256))))["pages"])
-      116
+      118
     """
     allowance, rules = Budget.parse(budget), Rules.resolve(promotion, radius)
     _checks.require_choice("momentum", momentum, (*FORMATS, None))
