@@ -1,6 +1,6 @@
 """The optimizer step under XLA's compilers for an H100 and a TPU v5e. It needs no device.
 
-pip install -e ".[compilers]"
+pip install -e ".[gpu-compiler,tpu-compiler]"
 python -m benchmarks.compilers --models decoder-1b --optimizers adafactor dosa
 """
 

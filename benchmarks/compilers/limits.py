@@ -1,7 +1,8 @@
-"""Fails unless a small decoder's step compiles for both accelerators within the memory limits."""
+"""Fails unless a small decoder's step compiles for the accelerators within the memory limits."""
 
 import sys
 
+import tyro
 from tabulate import tabulate
 
 import dosa_optax as dosa
@@ -44,7 +45,12 @@ def checks(target: Target) -> list[tuple[str, float, float]]:
     ]
 
 
-if __name__ == "__main__":
-    found = [(target, *row) for target in TEMPORARIES for row in checks(target)]
+def main(targets: tuple[Target, ...] = ("h100", "v5e")) -> None:
+    """Prints each figure beside its limit."""
+    found = [(target, *row) for target in targets for row in checks(target)]
     print(tabulate(found, ["target", "", "value", "limit"], "github", ".3f"))
     sys.exit(any(value > limit for *_, value, limit in found))
+
+
+if __name__ == "__main__":
+    tyro.cli(main)
