@@ -14,6 +14,7 @@ from dosa_optax._maths.packing import Packing
 
 B = TypeVar("B")
 T = TypeVar("T")
+ElementWise = Callable[[jax.Array], jax.Array]
 
 _CHEAP_TO_STORE = 2**14
 _FOLDS = 16
@@ -85,14 +86,6 @@ def with_clean_sums(
     )
 
 
-def window(x: jax.Array, start: jax.Array, width: int, axis: int) -> jax.Array:
-    """A slice along `axis`, or on a mesh `x` with zeros outside it: the axis may be sharded."""
-    if not _on_a_mesh(x):
-        return jax.lax.dynamic_slice_in_dim(x, start, width, axis)
-    place = jax.lax.broadcasted_iota(jnp.int32, x.shape, axis) - start
-    return jnp.where((place >= 0) & (place < width), x, 0)
-
-
 def count_not_finite(x: jax.Array) -> jax.Array:
     """As float32. A CPU would store the flags first, so it looks at a plain sum before that."""
 
@@ -112,19 +105,36 @@ def count_not_finite(x: jax.Array) -> jax.Array:
     )
 
 
-def mean_of(terms: jax.Array, axes: tuple[int, ...]) -> jax.Array:
-    """The mean of an element-wise expression, which a CPU would store whole before summing it."""
+def mean_of(function: ElementWise, x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """The mean of `function(x)`, which is never stored."""
+    axis = max(axes, key=lambda axis: x.shape[axis])
 
-    def folded() -> jax.Array:
-        axis = max(axes, key=lambda axis: terms.shape[axis])
-        if terms.shape[axis] % _FOLDS or terms.size <= _CHEAP_TO_STORE:
-            return _unstored_sum(terms, axes)
-        return jnp.sum(sum(jnp.split(terms, _FOLDS, axis)), axes, keepdims=True)
+    def terms(start: int, extent: int) -> jax.Array:
+        return function(jax.lax.slice_in_dim(x, start, start + extent, axis=axis))
 
-    total = jax.lax.platform_dependent(
-        cpu=folded, default=lambda: jnp.sum(terms, axes, keepdims=True)
-    )
-    return total / math.prod(terms.shape[axis] for axis in axes)
+    return _mean_of_parts(terms, x.shape, axis, axes)
+
+
+def mean_in_window(
+    function: ElementWise,
+    x: jax.Array,
+    start: jax.Array,
+    width: int,
+    axis: int,
+    axes: tuple[int, ...],
+) -> jax.Array:
+    """The same over `width` indices of `axis`, for a function that keeps 0 at 0."""
+    if _on_a_mesh(x):
+        # The axis may be sharded, and a slice would gather it.
+        place = jax.lax.broadcasted_iota(jnp.int32, x.shape, axis) - start
+        window = jnp.where((place >= 0) & (place < width), x, 0)
+        total = jnp.sum(function(window), axes, keepdims=True)
+        return total / (math.prod(x.shape[each] for each in axes) // x.shape[axis] * width)
+
+    def terms(offset: int, extent: int) -> jax.Array:
+        return function(jax.lax.dynamic_slice_in_dim(x, start + offset, extent, axis))
+
+    return _mean_of_parts(terms, (*x.shape[:axis], width, *x.shape[axis + 1 :]), axis, axes)
 
 
 def mean_square_of_levels(
@@ -136,7 +146,13 @@ def mean_square_of_levels(
         return jnp.square(2 * levels + int(2 * offset))
 
     def unpacked() -> jax.Array:
-        return mean_of(square(packing.unpack(words)).astype(jnp.float32), axes) / 4
+        return mean_of(lambda x: square(x).astype(jnp.float32), packing.unpack(words), axes) / 4
+
+    def by_field(words: jax.Array) -> tuple[jax.Array, ...]:
+        return tuple(square(packing.field(words, index)) for index in range(packing.fields))
+
+    def of_word(words: jax.Array) -> jax.Array:
+        return functools.reduce(jnp.add, by_field(words)).astype(jnp.float32)
 
     def fields_apart() -> jax.Array:
         # In integers, whose sums a CPU may reorder, and so vectorise.
@@ -144,12 +160,12 @@ def mean_square_of_levels(
         grouped = jnp.stack([jnp.expand_dims(x, axes) for x in sums], packing.axis + 1)
         return packing.ungrouped(grouped).astype(jnp.float32) / (4 * length)
 
-    fields = tuple(square(packing.field(words, index)) for index in range(packing.fields))
+    fields = by_field(words)
     length = math.prod(packing.shape[axis] for axis in axes)
     if packing.axis not in axes and length << 2 * packing.bits < 2**31 and not _on_a_mesh(words):
         return jax.lax.platform_dependent(tpu=fields_apart, cpu=fields_apart, default=unpacked)
     if packing.axis in axes and packing.shape[packing.axis] % packing.fields == 0:
-        return mean_of(sum(fields[1:], fields[0]).astype(jnp.float32), axes) / (4 * len(fields))
+        return mean_of(of_word, words, axes) / (4 * packing.fields)
     return unpacked()
 
 
@@ -290,6 +306,25 @@ def _confined(compute: Callable[[], T], runtime: Any) -> T:
         return jax.tree.map(jnp.zeros_like, jax.eval_shape(compute))
 
     return jax.lax.cond(jnp.all(firsts != -jnp.inf), compute, never)
+
+
+def _mean_of_parts(
+    terms: Callable[[int, int], jax.Array], shape: tuple[int, ...], axis: int, axes: tuple[int, ...]
+) -> jax.Array:
+    """`terms(start, extent)` is a part of `axis`. A CPU stores what it sums, so it adds parts."""
+    extent, rest = divmod(shape[axis], _FOLDS)
+
+    def folded() -> jax.Array:
+        if rest or math.prod(shape) <= _CHEAP_TO_STORE:
+            return _unstored_sum(terms(0, shape[axis]), axes)
+        added = sum(terms(k * extent, extent) for k in range(_FOLDS))
+        # This changes no value, but keeps the additions out of the reduction.
+        return jnp.sum(jax.lax.reduce_precision(added, 8, 23), axes, keepdims=True)
+
+    total = jax.lax.platform_dependent(
+        cpu=folded, default=lambda: jnp.sum(terms(0, shape[axis]), axes, keepdims=True)
+    )
+    return total / math.prod(shape[each] for each in axes)
 
 
 def _unstored_sum(terms: jax.Array, axes: tuple[int, ...]) -> jax.Array:

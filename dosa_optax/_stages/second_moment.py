@@ -55,7 +55,7 @@ def compressed(
     seed = hashing.derive_seed(index, step.count)
     arrays = kind.update(matrix, arrays, jnp.square(clean(grad, limit)), step.weight, seed)
     source = Source(grad, limit, kind.prepare(matrix, arrays), kind)
-    energy = _xla.mean_of(source.direction(step.hyper) ** 2, matrix.along)
+    energy = _xla.mean_of(jnp.square, source.direction(step.hyper), matrix.along)
     return arrays, source, energy, _xla.count_not_finite(grad)
 
 
@@ -87,8 +87,9 @@ def _sampled_mean(matrix: Matrix, grad: jax.Array, limit: jax.Array, count: jax.
     axis = max(matrix.across, key=lambda axis: matrix.shape[axis])
     size, width = matrix.shape[axis], -(-matrix.shape[axis] // _WINDOWS)
     start = jnp.minimum((count - 1) % _WINDOWS * width, size - width)
-    window = _xla.window(grad, start, width, axis)
-    mean = _xla.mean_of(clean(window, limit) ** 2, matrix.across) * (window.shape[axis] / width)
+    mean = _xla.mean_in_window(
+        lambda part: clean(part, limit) ** 2, grad, start, width, axis, matrix.across
+    )
     # What is silent in this window may be loud in another, above all before each has been seen.
     unseen = jnp.maximum(1 - count / _WINDOWS, _LEAST_SAMPLED_SHARE).astype(jnp.float32)
     return mean + unseen * jnp.mean(mean, matrix.along, keepdims=True)

@@ -55,8 +55,9 @@ def compressed(
         if patch is not None:
             energy *= ratio(patch.mean_square, jnp.mean(energy, matrix.across, keepdims=True))
     else:
-        direction = widen(_blended_direction(matrix, source, contents, blending, step))
-        energy = _xla.mean_of(direction**2, matrix.along)
+        blended = _blended_direction(matrix, source, contents, blending, step)
+        direction = widen(blended)
+        energy = _xla.mean_of(lambda x: widen(x) ** 2, blended, matrix.along)
 
     clip = jnp.float32(1)
     if step.threshold is not None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -91,15 +92,15 @@ class Tiling:
         return values.reshape(*shape[:at], *self.joined, *shape[at + bool(self.joined) :])
 
     def split(self, x: jax.Array) -> jax.Array:
-        """Makes each axis up to `axis` two: the stripe, and the place within it."""
+        """Makes each sharded axis up to `axis` two: the stripe, and the place within it."""
         if self.joined:
             at = self.layers > 1
             x = jax.lax.collapse(x, at, at + len(self.joined))
-        pairs = [
-            (1, 1) if size == 1 else (cut, size // cut)
+        groups = [
+            (size,) if cut == 1 else (1, 1) if size == 1 else (cut, size // cut)
             for size, cut in zip(x.shape, self.cuts, strict=False)
         ]
-        return x.reshape(*(size for pair in pairs for size in pair), *x.shape[len(pairs) :])
+        return x.reshape(*itertools.chain(*groups), *x.shape[len(groups) :])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,8 +143,9 @@ class Tiles:
         else:
             numbers = jax.lax.GatherDimensionNumbers(self._kept(x), (along,), self._indexed)
             taken = jax.lax.gather(x, self._index_vectors(x), numbers, sizes, mode="clip")
-        pairs = zip(taken.shape[1 : along + 1 : 2], taken.shape[2 : along + 2 : 2], strict=True)
-        return taken.reshape(len(taken), *(a * b for a, b in pairs), *taken.shape[along + 2 :])
+        spans = itertools.pairwise((1, *(axis + 2 for axis in self._indexed)))
+        joined = (math.prod(taken.shape[start:end]) for start, end in spans)
+        return taken.reshape(len(taken), *joined, *taken.shape[along + 2 :])
 
     def merged(self, values: jax.Array, before: jax.Array) -> jax.Array:
         """What to `put`: a slice also writes elements that it does not own, so they are kept."""
@@ -164,11 +166,13 @@ class Tiles:
 
     @property
     def _along(self) -> int:
-        return 2 * self.tiling.axis + 1
+        return self._indexed[-1]
 
     @property
     def _indexed(self) -> tuple[int, ...]:
-        return tuple(range(1, self._along + 1, 2))
+        """The axes of a split tensor that give a place within a stripe."""
+        ends = itertools.accumulate(1 + (cut > 1) for cut in self.tiling.cuts)
+        return tuple(end - 1 for end in ends)
 
     def _window(self, x: jax.Array) -> list[int]:
         return [1 if axis in self._indexed else size for axis, size in enumerate(x.shape)]
@@ -179,7 +183,8 @@ class Tiles:
     def _corner(self, x: jax.Array) -> list[jax.Array]:
         outer, rows, _ = self._places
         corner = [jnp.int32(0)] * x.ndim
-        corner[1 : self._along + 1 : 2] = [index[0] for index in (*outer, rows[:, 0])]
+        for axis, index in zip(self._indexed, (*outer, rows[:, 0]), strict=True):
+            corner[axis] = index[0]
         return corner
 
     def _index_vectors(self, x: jax.Array) -> jax.Array:
