@@ -13,7 +13,9 @@ from tests.support import share_of
 
 pytestmark = pytest.mark.optimized
 MOMENTUM = ("int8", "bfloat16", "float32")
+EXACT_V = ("v16", "v")
 SMALL = (64, 96)
+TILES = 15  # in one tensor of `planted_v`
 
 
 def with_dosa(budget, **options):
@@ -35,12 +37,13 @@ def test_it_matches_adam_and_the_oracle_where_only_v_helps():
     problem = planted_v()
     loss, state, _ = best_run(problem, with_dosa(0.15))
     adam = tuned_loss(problem, functools.partial(optax.adam, b2=0.99))
-    assert [k for k in range(6) if share_of(state, f"w{k}", ["v"])] == [2]
-    assert share_of(state, "w2", ["v"]) == 1
+    assert [k for k in range(6) if share_of(state, f"w{k}", EXACT_V)] == [2]
+    assert share_of(state, "w2", EXACT_V) == 1
     assert loss < 1.3 * adam
     assert loss < 1.3 * tuned_loss(problem, oracle(0.15, "w2", "v"))
     assert tuned_loss(problem, with_dosa(0.0)) > 2.5 * adam
-    assert dosa.metrics(state)["evictions"] <= 0.1 * dosa.metrics(state)["promotions"]
+    # No churn: each page that w2 leaves over changes hands at most once.
+    assert dosa.metrics(state)["evictions"] <= dosa.metrics(state)["pages"] - TILES
 
 
 def test_it_finds_the_tensor_wherever_it_sits():
@@ -52,20 +55,21 @@ def test_it_finds_the_tensor_wherever_it_sits():
         for step in range(30):
             updates, state = update(gradient(params, jax.random.key(step), step), state, params)
             params = optax.apply_updates(params, updates)
-        assert share_of(state, f"w{planted}", ["v"]) == 1
+        assert share_of(state, f"w{planted}", EXACT_V) == 1
 
 
-def test_it_matches_the_oracle_where_only_momentum_helps():
+def test_the_pool_matches_the_oracle_where_only_momentum_helps():
     problem, budget = planted_momentum(), 0.055
-    loss, state, _ = best_run(problem, with_dosa(budget))
+    loss, state, _ = best_run(problem, with_dosa(budget, momentum=None))
     assert share_of(state, "w2", MOMENTUM) == 1
-    assert dosa.metrics(state)["v_share"] == 0
+    # Before it has momentum, w2's noiseless gradient does not factor, and `v` has a real gain.
+    assert {k for k in range(6) if share_of(state, f"w{k}", EXACT_V)} <= {2}
     assert loss < 1.3 * tuned_loss(problem, oracle(budget, "w2", "int8"))
     assert tuned_loss(problem, oracle(0.15, "w2", "v")) > 2 * loss
 
 
-def losses_along_the_dial(problem, rate, budgets):
-    return np.array([trainer(problem, with_dosa(budget))(rate)[0] for budget in budgets])
+def losses_along_the_dial(problem, rate, budgets, **options):
+    return np.array([trainer(problem, with_dosa(b, **options))(rate)[0] for b in budgets])
 
 
 def test_one_rate_serves_the_dial_and_more_memory_is_never_worse():
@@ -76,8 +80,12 @@ def test_one_rate_serves_the_dial_and_more_memory_is_never_worse():
 
 def test_where_only_momentum_helps_no_budget_is_worse_than_adamw():
     # The right part of AdamW's state beats all of it here, so the dial rises towards its top.
-    floor, *between, adamw = losses_along_the_dial(planted_momentum(), 0.32, (0.0, 0.055, 0.5, 1.0))
+    problem, budgets = planted_momentum(), (0.0, 0.055, 0.5, 1.0)
+    floor, *between, adamw = losses_along_the_dial(problem, 0.32, budgets, momentum=None)
     assert max(between) < adamw < floor / 2
+    assert losses_along_the_dial(problem, 0.32, (0.1, 0.5)).max() < adamw
+    # The noise of 2 bits grows with the rate, so they need a lower one.
+    assert tuned_loss(problem, with_dosa(0.055)) < tuned_loss(problem, with_dosa(1.0))
 
 
 def test_pages_move_once_when_the_useful_tensor_changes():
@@ -86,10 +94,12 @@ def test_pages_move_once_when_the_useful_tensor_changes():
     def watch(params, state):
         return problem.loss(params), dosa.metrics(state)["evictions"]
 
-    run = trainer(problem, with_dosa(0.15), steps=700, watch=watch)
+    # This budget has pages for one tensor's `v`, and none over.
+    run = trainer(problem, with_dosa(0.113), steps=700, watch=watch)
     _, state, (losses, evictions) = run(0.02)
-    assert share_of(state, "w4", ["v"]) == 1
-    assert share_of(state, "w1", ["v"]) < 0.7
+    assert share_of(state, "w4", EXACT_V) == 1
+    assert dosa.metrics(state)["pages"] == TILES
+    assert share_of(state, "w1", EXACT_V) == 0
     assert evictions[299] == evictions[100]
     assert evictions[-1] == evictions[600] > evictions[299]
     for step in np.nonzero(np.diff(evictions[300:]))[0] + 300:
