@@ -1,6 +1,7 @@
 """Compiled memory, fast paths against plain ones, and lowering for accelerators."""
 
-import chex
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,9 +16,15 @@ on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="figures of X
 
 
 def temporaries(tx, params):
-    step = jax.jit(training_step(tx), donate_argnums=(0, 1))
-    compiled = step.lower(params, jax.eval_shape(tx.init, params), params).compile()
-    return compiled.memory_analysis().temp_size_in_bytes
+    """Beyond the gradients, which all exist and may be overwritten, as after a backward pass."""
+
+    def step(params, state, grads, flip):
+        grads = jax.lax.cond(flip, *(partial(optax.tree.scale, k, grads) for k in (-1, 2)))
+        return training_step(tx)(params, state, grads)
+
+    step = jax.jit(step, donate_argnums=(0, 1))
+    compiled = step.lower(params, jax.eval_shape(tx.init, params), params, False).compile()
+    return compiled.memory_analysis().temp_size_in_bytes - state_bytes(params)
 
 
 @on_cpu
@@ -29,10 +36,11 @@ def temporaries(tx, params):
         ((4096, 4096), {"budget": 0.0}, 0.02),
         ((4096, 4096), {"budget": "100%"}, 0.01),
         ((4096, 4096), {"alpha": 0.75}, 0.5),
+        ((8, 1024, 1024), {"stacked": True}, 0.3),
         ([(512, 1024)] * 25, {}, 0.3),
         ({"head": (256, 50257), "stack": (8, 3, 3, 256, 256)}, {}, 0.4),
     ],
-    ids=["one leaf", "floor", "full", "blend", "many leaves", "awkward shapes"],
+    ids=["one leaf", "floor", "full", "blend", "stack", "many leaves", "awkward shapes"],
 )
 def test_temporaries_are_a_fraction_of_the_model(shapes, options, limit):
     params = abstract(shapes)
@@ -71,49 +79,49 @@ def test_the_program_is_flat_in_the_depth_of_a_stack():
     assert operations(160) < 1.02 * operations(16)
 
 
-@pytest.mark.parametrize("alpha", [None, 0.5])
-def test_the_cpu_path_matches_the_fused_one(alpha, monkeypatch):
-    grads = gradient_stream({"rows": (100, 64), "long": (3, 1111), "stack": (2, 40, 48)}, 8)
-    only = lambda name: {key: key == name for key in grads[0]}  # noqa: E731
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("options", [{}, {"alpha": 0.5, "widths": 640}], ids=["dense", "blend"])
+def test_each_accelerators_path_gives_the_cpus_results(platform, options, monkeypatch):
+    shapes = {"rows": (100, 64), "long": (3, 1111), "stack": (8, 40, 40), "kernel": (3, 3, 16, 32)}
+    grads = gradient_stream(shapes, 8)
     tx = dosa.scale_by_dosa(
-        "80%",
-        alpha=alpha,
-        widths=alpha and 500,
-        stacked=only("stack"),
-        pins=dosa.Pins(bfloat16=only("stack")),
+        "60%",
+        momentum="int4",
+        stacked={key: key == "stack" for key in shapes},
         promotion=dosa.Promotion(interval=3),
         clipping_threshold=0.3,
+        **options,
     )
-    fast, fast_state = run(tx, grads)
-    monkeypatch.setattr(placement, "by_platform", lambda *_, cpu, fused: fused())
-    monkeypatch.setattr(clipping, "shortcut", lambda *_: None)
-    monkeypatch.setattr(paging, "_LARGEST_BATCH", 3000)
+    ours, our_state = run(tx, grads)
+    monkeypatch.setattr(
+        jax.lax, "platform_dependent", lambda default, **paths: paths.get(platform, default)()
+    )
     jax.clear_caches()
-    plain, plain_state = run(tx, grads)
+    theirs, their_state = run(tx, grads)
     jax.clear_caches()
-    found = dosa.metrics(fast_state)
-    assert min(found["v_share"], found["momentum_share"]) > 0.3
-    np.testing.assert_array_equal(fast_state[2].ledger.pages, plain_state[2].ledger.pages)
+    found = dosa.metrics(our_state)
+    assert min(found["v_share"], found["pooled_momentum_share"]) > 0.1
+    np.testing.assert_array_equal(our_state[2].ledger.pages, their_state[2].ledger.pages)
     differences = np.concatenate(
-        [np.ravel(x) for x in jax.tree.leaves(optax.tree.sub(fast, plain))]
+        [np.ravel(x) for x in jax.tree.leaves(optax.tree.sub(ours, theirs))]
     )
-    # The shortcut clips by momentum before its rounding, and a last bit can flip a rounding.
-    assert np.quantile(np.abs(differences), 0.999) < 1e-3
-    chex.assert_trees_all_close(fast, plain, atol=0.03)
+    # A last bit in a sum can flip a rounding, by one level.
+    assert np.quantile(np.abs(differences), 0.999) < 1e-5
+    assert np.abs(differences).max() < 0.35 * 0.3 * 2
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize(
-    "options",
-    [{}, {"alpha": "global", "anchor": "8bit", "radius": "paper"}],
+    ("options", "tiers"),
+    [({}, 2), ({"alpha": "global", "anchor": "8bit", "radius": "paper", "widths": 999}, 1)],
     ids=["default", "paper"],
 )
-def test_the_step_lowers_for_accelerators_without_loops_over_blocks(platform, options):
+def test_the_step_lowers_for_accelerators_with_a_loop_for_each_tier(platform, options, tiers):
     params = abstract({"a": (512, 512), "b": (512, 1024), "c": (512,)})
-    tx = dosa.dosa(1e-3, budget="30%", **options)
+    tx = dosa.dosa(1e-3, budget="20%", **options)
     arguments = params, jax.eval_shape(tx.init, params), params
     module = jax.export.export(jax.jit(training_step(tx)), platforms=[platform])(*arguments)
-    # The one loop is the greedy fill, which runs only when a decision is due.
+    # The other loop is the greedy fill, which runs only when a decision is due.
     # Newer JAX also spells out a fallback loop for each cumulative sum.
     text = module.mlir_module()
-    assert text.count("stablehlo.while") - text.count("private @chlo.scan") == 1
+    assert text.count("stablehlo.while") - text.count("private @chlo.scan") == 2 * tiers + 1
