@@ -59,7 +59,7 @@ def test_another_layout_is_never_misread(options, params, tmp_path):
     defaults = {"budget": "50%", "alpha": 0.5, "widths": 960}
     state = dosa.dosa(0.1, **defaults).init(PARAMS)
     template = jax.eval_shape(dosa.dosa(0.1, **defaults | options).init, params)
-    with pytest.raises(ValueError, match=r"would be misread|not compatible"):
+    with pytest.raises(ValueError, match=r"would be misread|not compatible|Structure mismatch"):
         dosa.check_state(saved_and_restored(tmp_path, state, template))
 
 
@@ -73,13 +73,14 @@ def test_settings_that_shape_nothing_may_change(tmp_path):
 
 def test_a_later_format_is_refused():
     anchor, *rest = dosa.scale_by_dosa().init(PARAMS)
-    with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
-        dosa.check_state((anchor._replace(header=anchor.header.at[0].set(2)), *rest))
+    with pytest.raises(ValueError, match=r"format version 3.*Upgrade"):
+        dosa.check_state((anchor._replace(header=anchor.header.at[0].set(3)), *rest))
 
 
 @pytest.mark.parametrize("name", saved_states.OPTIONS)
-def test_format_1_still_restores_and_continues(name):
-    tx, saved = saved_states.OPTIONS[name], np.load(saved_states.FOLDER / f"format-1-{name}.npz")
+def test_format_2_still_restores_and_continues(name):
+    tx = dosa.scale_by_dosa(**saved_states.OPTIONS[name])
+    saved = np.load(saved_states.FOLDER / f"format-2-{name}.npz")
     grads = {key: saved[f"['grads']['{key}']"] for key in saved_states.SHAPES}
     template = {"state": jax.eval_shape(tx.init, grads)}
     expected_keys = saved_states.keyed(template)

@@ -33,16 +33,25 @@ def continuation(problem, tx):
 
 @pytest.mark.optimized
 @pytest.mark.parametrize(
-    ("problem", "peak", "old", "budget", "tiers"),
+    ("problem", "peak", "old", "budget", "momentum", "tiers"),
     [
-        (lambda: planted_v(shape=(64, 96)), 0.02, optax.adamw, 0.15, ["v"]),
-        (planted_momentum, 0.32, lambda rate: dosa.dosa(rate, budget=0.3), 0.055, ["int8"]),
+        (lambda: planted_v(shape=(64, 96)), 0.02, optax.adamw, 0.15, "auto", ["v16"]),
+        (
+            planted_momentum,
+            0.32,
+            lambda rate: dosa.dosa(rate, budget=0.3, momentum=None),
+            0.055,
+            None,
+            ["int8"],
+        ),
     ],
     ids=["from adamw", "from a larger budget"],
 )
-def test_a_switch_keeps_what_matters_and_does_not_spike(problem, peak, old, budget, tiers):
+def test_a_switch_keeps_what_matters_and_does_not_spike(
+    problem, peak, old, budget, momentum, tiers
+):
     problem, rate = problem(), optax.linear_schedule(peak, 0.0, 600)
-    old, new = old(rate), dosa.dosa(rate, budget=budget)
+    old, new = old(rate), dosa.dosa(rate, budget=budget, momentum=momentum)
     with_old, with_new = continuation(problem, old), continuation(problem, new)
     params, state, _ = with_old(problem.params, old.init(problem.params), range(200))
     converted = dosa.convert(state, new, params)
@@ -92,7 +101,8 @@ def test_anchors_and_sketches_are_as_if_trained_from_the_start(options):
     new = dosa.dosa(1.0, **options)
     converted = dosa.convert(run(optax.adamw(1.0), grads)[1], new, grads[0])[0]
     trained = run(new, grads)[1][0]
-    chex.assert_trees_all_close(converted[0].anchors[0][:2], trained[0].anchors[0][:2], rtol=1e-3)
+    factors = [(state[0].nu, state[0].factors["w"][0]) for state in (converted, trained)]
+    chex.assert_trees_all_close(*factors, rtol=1e-3)
     chex.assert_trees_all_close(converted[1].v, trained[1].v, rtol=1e-2, atol=1e-2)
 
 

@@ -127,9 +127,9 @@ def test_partition_inside_nnx_has_the_layout_of_bare_parameters():
     bare = inner.init({"bias": model.bias[...], "kernel": model.kernel[...]})
 
     def headers(state):
-        return [leaf.tolist() for leaf in jax.tree.leaves(state) if leaf.shape == (3,)]
+        return [leaf.tolist() for leaf in jax.tree.leaves(state) if leaf.dtype == jnp.uint32]
 
-    assert headers(trainer.opt_state) == headers(bare)
+    assert headers(trainer.opt_state) == headers(bare) != []
     dosa.check_state(trainer.opt_state)
     assert "kernel" in dosa.report(trainer.opt_state)
     assert dosa.metrics(trainer.opt_state)["promotions"] > 0

@@ -1,5 +1,7 @@
 """Extreme gradients, every dtype, and invariants over random models."""
 
+import itertools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -12,6 +14,7 @@ from tests.support import (
     EVERY_OTHER_STEP,
     assert_pages_have_one_owner,
     gradient_stream,
+    rms,
     run,
     state_bytes,
 )
@@ -118,18 +121,44 @@ def test_every_rule_keeps_its_dtypes_with_float64_enabled(name):
         )
 
 
-def test_a_gradient_that_is_not_finite_never_causes_a_promotion():
-    grads, tx = gradient_stream(SHAPES, 4), optimizer()
+@pytest.mark.parametrize("options", [{}, {"budget": "100%"}, {"anchor": "8bit", "alpha": 0.5}])
+def test_an_element_that_is_not_finite_counts_as_zero(options):
+    grads, tx = gradient_stream(SHAPES, 6), optimizer(**options)
     start, update = tx.init(grads[0]), jax.jit(tx.update)
-    for name in SHAPES:
-        for bad in (np.nan, np.inf):
-            for step in (0, 1):
-                stream = jax.tree.map(np.copy, grads)
-                stream[step][name].flat[5] = bad
-                updates, state = run(tx, stream, state=start, wrap=lambda _: update)
-                assert dosa.metrics(state)["promotions"] == 0
-                assert not all_finite(updates[step][name])
-                assert "not finite" in dosa.report(state)
+
+    def with_element(name, step, value):
+        stream = jax.tree.map(np.copy, grads)
+        stream[step][name].flat[5] = value
+        return run(tx, stream, state=start, wrap=lambda _: update)
+
+    for name, step in itertools.product(SHAPES, (0, 3)):
+        expected, clean = with_element(name, step, 0.0)
+        assert dosa.metrics(clean)["finite"]
+        for bad in (np.nan, -np.inf):
+            updates, state = with_element(name, step, bad)
+            # A last bit in a sum can flip a rounding.
+            assert optax.tree.norm(optax.tree.sub(updates, expected)) < 1e-3 * optax.tree.norm(
+                expected
+            )
+            assert dosa.metrics(state)["not_finite"] == 1
+            assert dosa.metrics(state)["promotions"] == dosa.metrics(clean)["promotions"]
+            assert "1 gradient elements were not finite" in dosa.report(state)
+
+
+@pytest.mark.parametrize("budget", [0.0, "10%", "30%"])
+def test_one_outlier_hardly_disturbs_the_other_weights(budget):
+    grads = list(np.random.default_rng(0).normal(size=(160, 256, 256)).astype(np.float32))
+    tx = dosa.scale_by_dosa(budget)
+    update = jax.jit(tx.update)
+    usual, before = run(tx, grads[:100], wrap=lambda _: update)
+    for outlier in (1e6, 1e10, 2e19):
+        spoilt = grads[100].copy()
+        spoilt[3, 5] = outlier
+        updates, state = run(tx, [spoilt, *grads[101:]], state=before, wrap=lambda _: update)
+        sizes = np.array([rms(each) for each in updates]) / rms(usual[-1])
+        assert sizes.max() < 1.2
+        assert sizes[20:].min() > 0.8
+        assert all_finite(state)
 
 
 def test_apply_if_finite_leaves_the_state_untouched():

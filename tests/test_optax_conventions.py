@@ -48,7 +48,8 @@ def test_it_converges(loss):
 def test_one_compile_and_no_host_sync_across_promotions():
     grads = jax.device_put(gradient_stream(SHAPES, 8))
     promotion = dosa.Promotion(interval=2, max_per_round=1)
-    tx = dosa.dosa(optax.cosine_decay_schedule(0.1, 8), budget="40%", promotion=promotion)
+    rate = optax.cosine_decay_schedule(0.1, 8)
+    tx = dosa.dosa(rate, budget="40%", momentum="int4", promotion=promotion)
     chex.clear_trace_counter()
     step = jax.jit(chex.assert_max_traces(training_step(tx), n=1), donate_argnums=(0, 1))
     params = normal_tree(SHAPES)
@@ -117,7 +118,7 @@ def test_map_params(budget):
     labels = optax.tree.map_params(
         tx, lambda _, name: name, state, {"w": "w", "b": "b"}, transform_non_params=lambda _: None
     )
-    assert jax.tree.leaves(labels) == (["b", "w"] * 2 if budget == "100%" else [])
+    assert jax.tree.leaves(labels) == ["b", "w"] * 2
 
 
 def test_frozen_leaves_cost_nothing():

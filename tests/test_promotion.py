@@ -46,7 +46,8 @@ def test_a_price_keeps_out_what_gains_too_little_per_byte():
 
 
 def test_a_whole_tensor_that_does_not_fit_is_passed_over():
-    assert train("33%")[0][-1] == ["a", "b"]
+    gains = {"a": 1.0, "b": 3.0, "c": 2.0}
+    assert train("33%", score=lambda name, tier: gains[name])[0][-1] == ["a", "b"]
 
 
 def test_ranking_by_the_bound_itself():

@@ -224,7 +224,7 @@ def test_converting_and_rounding_keep_the_sharding():
         halves = optax.tree.cast(params, jnp.bfloat16)
         rounded = jax.jit(dosa.apply_updates)(halves, params, jax.random.key(0))
     assert dosa.metrics(converted)["pages_used"] > 0
-    assert converted[0][2].pool.sharding.spec[0] == "x"
+    assert converted[0][2].pool.sharding.spec[1] == "x"
     assert rounded["up"].sharding.is_equivalent_to(params["up"].sharding, 2)
 
 

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import shutil
 
 import chex
 import jax
@@ -7,9 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import dosa_optax as dosa
 from examples import checkpoints, loop
 from examples.cli import InputError
 from examples.options import TrainOptions
+from tests import format_1
 
 INPUTS = np.random.default_rng(0).normal(size=(40, 96)).astype(np.float32)
 OPTIONS = TrainOptions(
@@ -52,6 +55,17 @@ def test_a_resumed_run_equals_the_unbroken_one(tmp_path, monkeypatch, optimizer)
     resumed = loop.train(TASK, *start(), options)
     assert steps_due == [13, 26, 39, 40, 39, 40]
     chex.assert_trees_all_equal(resumed, unbroken)
+
+
+def test_a_run_that_was_saved_in_format_1_resumes(tmp_path):
+    options = dataclasses.replace(OPTIONS, optimizer="dosa", budget="25%")
+    # Commit 7d741ca wrote this at step 26, and went on to an error of 0.0363.
+    shutil.copytree(format_1.FOLDER / "example", tmp_path / "run")
+    resumed = loop.train(TASK, *start(), dataclasses.replace(options, output=tmp_path / "run"))
+    unbroken = loop.train(TASK, *start(), options)
+    assert resumed.model_state == dosa.metrics(resumed.opt_state)["step"] == 40
+    assert not np.allclose(resumed.params["kernel"], unbroken.params["kernel"], atol=1e-3)
+    assert reconstruction_error(resumed.params, INPUTS) < 1.1 * 0.0363
 
 
 def test_results_are_written_and_the_folder_refuses_another_run(tmp_path):
