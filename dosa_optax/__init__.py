@@ -2,14 +2,16 @@
 
 from dosa_optax import diagnostics, plots, theory
 from dosa_optax._alias import dosa, scale_by_dosa
+from dosa_optax._backward.step import value_and_step
 from dosa_optax._calibrate import calibrate
 from dosa_optax._choose import choose_clipping, choose_rule, choose_step_size
 from dosa_optax._convert import convert
 from dosa_optax._migrate import migrate
-from dosa_optax._options import Pins, Promotion, Sharding, Sketch
+from dosa_optax._options import Pins, Promotion, Sharding, Sketch, Stacked
+from dosa_optax._peak import peak_memory
 from dosa_optax._plan import plan
 from dosa_optax._report import metrics, report
-from dosa_optax._rounding import apply_updates
+from dosa_optax._rounding import apply_updates, stochastic_round
 from dosa_optax._scoring import observe, predicted_descent
 from dosa_optax._stages.anchor import factored_anchor
 from dosa_optax._stages.blend import anchored_blend
@@ -22,6 +24,7 @@ __all__ = [
     "Promotion",
     "Sharding",
     "Sketch",
+    "Stacked",
     "anchored_blend",
     "apply_updates",
     "calibrate",
@@ -37,6 +40,7 @@ __all__ = [
     "metrics",
     "migrate",
     "observe",
+    "peak_memory",
     "plan",
     "plots",
     "predicted_descent",
@@ -44,5 +48,7 @@ __all__ = [
     "scale_by_dosa",
     "sketch_moments",
     "state_shardings",
+    "stochastic_round",
     "theory",
+    "value_and_step",
 ]

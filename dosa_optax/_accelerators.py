@@ -1,6 +1,7 @@
 """Eight devices of each accelerator, as descriptions that a compiler accepts."""
 
 import functools
+import os
 from typing import Any, Literal
 
 from jax.experimental import topologies
@@ -22,10 +23,28 @@ dnn_version_info { major: 9 minor: 7 }  runtime_version { major: 13 }
 """
 
 
+# Without these the TPU library asks a cloud's metadata service what machine it is on.
+TPU_ENVIRONMENT = {
+    "JAX_PLATFORMS": "cpu",
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-8",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+}
+
+
 @functools.cache
 def devices(target: Target) -> list[Any]:
-    if target == "v5e":
-        return topologies.get_topology_desc("v5e:2x4", "tpu").devices
-    return topologies.get_topology_desc(
-        platform="cuda", target_config=_H100, topology="1x1x8"
-    ).devices
+    if target == "v5e" and not TPU_ENVIRONMENT.keys() <= os.environ.keys():
+        settings = " ".join(f"{name}={value}" for name, value in TPU_ENVIRONMENT.items())
+        raise ValueError(f"For `accelerator='v5e'`, start Python with {settings}.")
+    try:
+        if target == "v5e":
+            return topologies.get_topology_desc("v5e:2x4", "tpu").devices
+        return topologies.get_topology_desc(
+            platform="cuda", target_config=_H100, topology="1x1x8"
+        ).devices
+    except RuntimeError as error:
+        extra = "tpu-compiler" if target == "v5e" else "gpu-compiler"
+        raise RuntimeError(
+            f"`accelerator={target!r}` needs its compiler. Install dosa-optax's `{extra}` extra."
+        ) from error

@@ -72,7 +72,8 @@ def scale_by_dosa(
       radius: `"empirical"` (our extension) or `"paper"`, the certificate of Eq. 4.
       sketch: see `Sketch`.
       promotion: see `Promotion`.
-      stacked: a mask of the tensors whose first axis counts layers, as `scan` makes them.
+      stacked: a mask of the tensors whose first axis counts layers, as `scan` makes them, or
+        `Stacked(mask, axis=1)` for another axis.
       pins: see `Pins`.
       sharding: see `Sharding`.
 

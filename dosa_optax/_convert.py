@@ -115,17 +115,18 @@ def _check_match(source: Any, target: Stages) -> None:
     if _is_adam(source):
         shapes = [leaf.shape for leaf in source.nu]
     else:
-        shapes = [tensor.shape for tensor in source.anchor.blueprint.layout.tensors]
+        shapes = [tensor.own_shape for tensor in source.anchor.blueprint.layout.tensors]
         if not isinstance(source.anchor.header, jax.core.Tracer):
             check_state(source)
-    if shapes != [tensor.shape for tensor in target.anchor.blueprint.layout.tensors]:
+    if shapes != [tensor.own_shape for tensor in target.anchor.blueprint.layout.tensors]:
         raise ValueError("`state` was made for parameters of other shapes than `params`.")
 
 
 @functools.partial(jax.jit, static_argnames="rules")
 def _moved(source: Any, target: Stages, hyper: Hyperparameters, rules: Rules) -> Stages:
     count = source.count if _is_adam(source) else source.anchor.count
-    known = _recall(source, hyper)
+    tensors = target.anchor.blueprint.layout.tensors
+    known = {k: jax.tree.map(tensors[k].layers_first, x) for k, x in _recall(source, hyper).items()}
     anchor, sketch, select, last = target
     anchor = _transfer.fit_anchors(anchor, known, count, hyper)
     if select is not None and select.pool is not None:
@@ -139,9 +140,15 @@ def _moved(source: Any, target: Stages, hyper: Hyperparameters, rules: Rules) ->
 
 
 def _recall(source: Any, hyper: Hyperparameters) -> dict[int, Known]:
+    """In the parameters' own axes."""
     if _is_adam(source):
         pairs = enumerate(zip(source.mu, source.nu, strict=True))
         return {k: Known.from_adam(mu, nu, source.count, hyper) for k, (mu, nu) in pairs}
+    tensors, known = source.anchor.blueprint.layout.tensors, _recall_stages(source, hyper)
+    return {k: jax.tree.map(tensors[k].in_own_axes, x) for k, x in known.items()}
+
+
+def _recall_stages(source: Stages, hyper: Hyperparameters) -> dict[int, Known]:
     anchor, _, select, last = source
     layout, count = anchor.blueprint.layout, anchor.count
 

@@ -21,7 +21,7 @@ from dosa_optax._storage.trees import resolve_mask
 # Of what the floor leaves, dense momentum's values may take this much, so that a pool remains.
 _DENSE_SHARE = 0.8
 # Format 1's headers were longer by this. A budget must give the sketch widths that it gave then.
-_FORMAT_1_HEADERS = 13
+_FORMAT_1_HEADERS = 9
 
 
 class Division(NamedTuple):

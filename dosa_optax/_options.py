@@ -38,6 +38,22 @@ class Pins:
 
 
 @dataclasses.dataclass(frozen=True)
+class Stacked:
+    """For `stacked=`, when the layers lie along another axis than the first, as in MaxText.
+
+    Attributes:
+      mask: the tensors that are stacks.
+      axis: the axis that counts their layers. Their state has it first.
+    """
+
+    mask: Mask
+    axis: int = dataclasses.field(default=0, kw_only=True)
+
+    def __post_init__(self) -> None:
+        require_integer("Stacked.axis", self.axis, -64, 64)
+
+
+@dataclasses.dataclass(frozen=True)
 class Sharding:
     """How the parameters are partitioned, so that the state can be too (our extension).
 

@@ -133,4 +133,4 @@ def _plan_row(stages: Stages, tensor: Tensor, tiles: int) -> PlanRow:
         pins = f" (pinned {', '.join(tensor.pins)})" if tensor.pins else ""
         storage = f"{anchor.kind(tensor).name} {layers}{matrix.rows}x{matrix.columns}{pins}"
     sketches = total_bytes(sketch.tensor_slot(tensor)) * len(sketch.moments)
-    return PlanRow(tensor.name, tensor.shape, storage, total_bytes(slots), sketches, tiles)
+    return PlanRow(tensor.name, tensor.own_shape, storage, total_bytes(slots), sketches, tiles)

@@ -69,9 +69,9 @@ def observe(state: Any, grads: Any) -> Any:
             return stage
         chosen = {}
         for tensor, _, _ in stage.blueprint.candidates.members:
-            if getattr(by_name.get(tensor.name), "shape", None) != tensor.shape:
-                raise ValueError(f"`grads` needs {tensor.name!r}, with shape {tensor.shape}.")
-            chosen[tensor.index] = by_name[tensor.name]
+            if getattr(by_name.get(tensor.name), "shape", None) != tensor.own_shape:
+                raise ValueError(f"`grads` needs {tensor.name!r}, with shape {tensor.own_shape}.")
+            chosen[tensor.index] = tensor.layers_first(by_name[tensor.name])
         return plumbing.advance(_add_batch, stage, chosen, like=lambda _: ())[0]
 
     return jax.tree.map(add_batch, state, is_leaf=is_stage)

@@ -60,8 +60,10 @@ def fit_anchors(
                 (known[tensor.index].v * _correction(hyper.b2, count),) if tensor.size else arrays
             )
         for iteration in range(_LOW_RANK_ITERATIONS if isinstance(kind, anchors.LowRank) else 1):
-            seed = hashing.derive_seed(tensor.index, iteration)
-            arrays = kind.update(tensor.matrix, arrays, known[tensor.index].v, jnp.float32(1), seed)
+            noise = hashing.Noise(hashing.derive_seed(tensor.index, iteration))
+            arrays = kind.update(
+                tensor.matrix, arrays, known[tensor.index].v, jnp.float32(1), noise
+            )
         return arrays
 
     return state.with_arrays(list(map(fitted, state.blueprint.layout.tensors)))._replace(

@@ -60,6 +60,9 @@ def with_clean_sums(
     def plain(axes: tuple[int, ...], weights: Any) -> Sums:
         return Sums(*(jnp.sum(term, axes, keepdims=True) for term in terms(grad, weights)))
 
+    def afresh(axes: tuple[int, ...], weights: Any) -> Sums:
+        return Sums(*(_sum_in_two(x, axes) for x in terms(_unshared(grad, axes, 0), weights)))
+
     def variadic(axes: tuple[int, ...], weights: Any) -> Sums:
         sums = jax.lax.reduce(terms(grad, weights), (np.float32(0),) * 2, _add_pairs, axes)
         return Sums(*(jnp.expand_dims(total, axes) for total in sums))
@@ -79,11 +82,9 @@ def with_clean_sums(
         hoped = measure(hopeful)
         return jax.lax.cond(jnp.all(hoped[0] <= limit**2), lambda: hoped, lambda: measure(apart))
 
-    if _on_a_mesh(grad):
-        return measure(plain)
-    return jax.lax.platform_dependent(
-        cpu=on_cpu, tpu=lambda: measure(variadic), default=lambda: measure(plain)
-    )
+    on_gpu = dict.fromkeys(("cuda", "rocm"), lambda: measure(afresh))
+    others = {} if _on_a_mesh(grad) else {"cpu": on_cpu, "tpu": lambda: measure(variadic)}
+    return jax.lax.platform_dependent(**on_gpu, **others, default=lambda: measure(plain))
 
 
 def count_not_finite(x: jax.Array) -> jax.Array:
@@ -274,6 +275,16 @@ def opaque(constants: T, runtime: jax.Array) -> T:
     )
 
 
+def stack(rows: list[jax.Array]) -> jax.Array:
+    """`jnp.stack`. On a GPU, fused with a later normalisation, it may fail to compile."""
+    return jax.lax.optimization_barrier(jnp.stack(rows))
+
+
+def read_first(read: Callable[[], T], runtime: jax.Array) -> T:
+    """Slices of buffers that are then written in place. Left unstored, a CPU copies the buffers."""
+    return jax.lax.platform_dependent(cpu=lambda: _confined(read, runtime), default=read)
+
+
 def before_overwriting(buffers: B, read: Callable[[], T], readers: Any) -> tuple[B, T]:
     """Finishes `read()`, and the arrays `readers`, before `buffers` can be written in place.
 
@@ -327,6 +338,17 @@ def _mean_of_parts(
     return total / math.prod(shape[each] for each in axes)
 
 
+def _sum_in_two(terms: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """A sum down few columns leaves a GPU so idle that XLA would rather store the terms first."""
+    axis, results = axes[0], terms.size // math.prod(terms.shape[each] for each in axes)
+    parts = math.gcd(terms.shape[axis], _FOLDS)
+    if axes[-1] == terms.ndim - 1 or results > _CHEAP_TO_STORE or terms.size < 2**18:
+        return jnp.sum(terms, axes, keepdims=True)
+    split = terms.reshape(*terms.shape[:axis], parts, -1, *terms.shape[axis + 1 :])
+    partial = jnp.sum(split, tuple(each + 1 for each in axes), keepdims=True)
+    return jax.lax.optimization_barrier(partial).sum(axis)
+
+
 def _unstored_sum(terms: jax.Array, axes: tuple[int, ...]) -> jax.Array:
     """Unlike a plain reduction, a variadic one reads its terms as they are computed."""
     if _on_a_mesh(terms):
@@ -336,7 +358,7 @@ def _unstored_sum(terms: jax.Array, axes: tuple[int, ...]) -> jax.Array:
 
 
 def _unshared(x: jax.Array, axes: tuple[int, ...], reader: int) -> jax.Array:
-    """A CPU stores a square that two sums share. Behind its own barriers, each computes its own."""
+    """XLA stores the terms that two sums share. Behind its own barriers, each computes its own."""
     for _ in range(1 + 2 * axes[0] + reader):
         x = jax.lax.optimization_barrier(x)
     return x

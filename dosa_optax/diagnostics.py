@@ -71,7 +71,10 @@ def moments(state: Any, which: Literal["m", "v"] = "v") -> dict[str, np.ndarray]
             found |= _by_name(getattr(node, field))
         elif isinstance(node, BlendState if which == "m" else AnchorState):
             arrays = getattr(bare(node), field)
-            found |= {t.name: np.asarray(arrays[t.index]) for t in node.blueprint.layout.exact}
+            found |= {
+                t.name: np.asarray(t.in_own_axes(arrays[t.index]))
+                for t in node.blueprint.layout.exact
+            }
     if not found:
         raise ValueError(
             "`state` holds no exact moments. Pass the state of optax.adamw, or of DOSA at "

@@ -46,13 +46,7 @@ def main(options: Options) -> dict[str, Any]:
             f"--context must be at most {config.context} for this model, got {options.context}."
         )
 
-    tokens = pretrained.tokenize(folder, train_text)
-    if heldout_text:
-        train = text.windows(tokens, options.context, "--text")
-        heldout_tokens = pretrained.tokenize(folder, heldout_text)
-        heldout = text.windows(heldout_tokens, options.context, "--heldout-text")
-    else:
-        train, heldout = text.split_windows(tokens, options.context, "--text")
+    train, heldout = pretrained.token_windows(folder, train_text, heldout_text, options.context)
     heldout = text.spread_evenly(heldout, options.heldout_windows)
 
     params = pretrained.load_params(folder, config)

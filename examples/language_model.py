@@ -1,15 +1,21 @@
 """Next-token prediction as a task for the training loop."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from examples.gpt import GPTConfig, next_token_loss
+from examples import gpt
 from examples.loop import Task
 
 
-def language_task(config: GPTConfig, train: np.ndarray, heldout: np.ndarray) -> Task:
+def language_task(
+    config: Any,
+    train: np.ndarray,
+    heldout: np.ndarray,
+    next_token_loss: Callable[..., jax.Array] = gpt.next_token_loss,
+) -> Task:
     def loss(
         params: Any, model_state: None, windows: jax.Array, key: Any
     ) -> tuple[jax.Array, None]:

@@ -39,6 +39,10 @@ class Task:
     heldout: Any
     sharding: dosa.Sharding | None = None
     """How the parameters are partitioned, if they are."""
+    stacked: Any = None
+    """A mask of the scanned tensors. With one, DOSA steps inside the backward pass."""
+    microbatches: int = 1
+    """For that step, and a task without `model_state`."""
 
 
 def _row_count(examples: Any) -> int:
@@ -75,11 +79,31 @@ def evaluate(task: Task, state: TrainState, batch_size: int) -> dict[str, float]
     return totals
 
 
+def make_step(task: Task, options: TrainOptions) -> tuple[optax.GradientTransformation, Any]:
+    """The optimizer, and `(params, opt_state, *arguments) -> ((loss, aux), params, opt_state)`."""
+    optimizer = make_optimizer(options, task.sharding, task.stacked)
+    if task.stacked is not None and options.optimizer == "dosa":
+        return optimizer, dosa.value_and_step(
+            task.loss,
+            optimizer,
+            has_aux=True,
+            max_norm=MAX_GRADIENT_NORM,
+            microbatches=task.microbatches,
+        )
+    tx = optax.chain(optax.clip_by_global_norm(MAX_GRADIENT_NORM), optimizer)
+
+    def ordinary_step(params: Any, opt_state: Any, *arguments: Any) -> tuple[Any, Any, Any]:
+        results, grads = jax.value_and_grad(task.loss, has_aux=True)(params, *arguments)
+        updates, opt_state = tx.update(grads, opt_state, params)
+        return results, optax.apply_updates(params, updates), opt_state
+
+    return tx, ordinary_step
+
+
 def train(task: Task, params: Any, model_state: Any, options: TrainOptions) -> TrainState:
     """Trains to `options.steps`, from the latest checkpoint if there is one. Consumes `params`."""
     try:
-        optimizer = make_optimizer(options, task.sharding)
-        tx = optax.chain(optax.clip_by_global_norm(MAX_GRADIENT_NORM), optimizer)
+        tx, one_step = make_step(task, options)
         first_step, state = 0, TrainState(params, model_state, jax.jit(tx.init)(params))
     except ValueError as error:
         raise InputError(f"--optimizer {options.optimizer}: {error}") from error
@@ -88,11 +112,10 @@ def train(task: Task, params: Any, model_state: Any, options: TrainOptions) -> T
     @functools.partial(jax.jit, donate_argnums=0)
     def train_step(state: TrainState, batch: Any, step: int) -> tuple[TrainState, jax.Array]:
         key = jax.random.fold_in(jax.random.key(options.seed), step)
-        (loss, model_state), grads = jax.value_and_grad(task.loss, has_aux=True)(
-            state.params, state.model_state, batch, key
+        (loss, model_state), params, opt_state = one_step(
+            state.params, state.opt_state, state.model_state, batch, key
         )
-        updates, opt_state = tx.update(grads, state.opt_state, state.params)
-        return TrainState(optax.apply_updates(state.params, updates), model_state, opt_state), loss
+        return TrainState(params, model_state, opt_state), loss
 
     with checkpoints.open_checkpoints(options) as manager:
         if manager is not None:

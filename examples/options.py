@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import optax
 
@@ -38,7 +38,7 @@ class TrainOptions:
 
 
 def make_optimizer(
-    options: TrainOptions, sharding: dosa.Sharding | None = None
+    options: TrainOptions, sharding: dosa.Sharding | None = None, stacked: Any = None
 ) -> optax.GradientTransformation:
     peak, warmup = options.learning_rate, int(WARMUP_SHARE * options.steps)
     rise = optax.linear_schedule(peak / (warmup + 1), peak, warmup)
@@ -47,7 +47,11 @@ def make_optimizer(
     match options.optimizer:
         case "dosa":
             return dosa.dosa(
-                rate, weight_decay=options.weight_decay, budget=options.budget, sharding=sharding
+                rate,
+                weight_decay=options.weight_decay,
+                budget=options.budget,
+                sharding=sharding,
+                stacked=stacked,
             )
         case "adamw":
             return optax.adamw(rate, weight_decay=options.weight_decay)

@@ -13,6 +13,7 @@ import tokenizers
 
 from examples import gpt
 from examples.cli import InputError
+from examples.text import split_windows, windows
 
 FILES = ("config.json", "model.safetensors", "tokenizer.json")
 _HUB_NAMES = {
@@ -120,3 +121,14 @@ def tokenize(folder: Path, text: str) -> np.ndarray:
         pieces.append(np.asarray(encoding.ids, np.int32))
         start = end
     return np.concatenate(pieces)
+
+
+def token_windows(
+    folder: Path, train_text: str, heldout_text: str, context: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Training and held-out windows. Without held-out text, the last tenth serves."""
+    tokens = tokenize(folder, train_text)
+    if not heldout_text:
+        return split_windows(tokens, context, "--text")
+    heldout = tokenize(folder, heldout_text)
+    return windows(tokens, context, "--text"), windows(heldout, context, "--heldout-text")

@@ -6,6 +6,8 @@ import pytest
 
 # Eight virtual CPU devices for the sharding tests. Other back ends ignore these flags.
 FLAGS = " --xla_force_host_platform_device_count=8"
+# The suite's time goes to LLVM, whose effort changes no buffer. The workers use the cores already.
+FLAGS += " --xla_backend_optimization_level=1 --xla_cpu_parallel_codegen_split_count=1"
 if jax.__version__.startswith("0.10."):
     # The older code generator compiles small programs several times faster. The README's code
     # is run without it.

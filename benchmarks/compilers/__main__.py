@@ -15,7 +15,7 @@ import dosa_optax as dosa
 from benchmarks.compilers.measure import measure
 from benchmarks.compilers.models import MODELS
 from benchmarks.compilers.optimizers import OPTIMIZERS, RATE
-from benchmarks.compilers.targets import Target
+from dosa_optax._accelerators import Target
 
 
 def main(

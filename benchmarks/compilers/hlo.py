@@ -83,7 +83,7 @@ class Module:
         )
 
     def launches(
-        self, trips: Callable[[Instruction], int | None], without: str, name: str | None = None
+        self, trips: Callable[[Instruction], int | None], without: str = "", name: str | None = None
     ) -> Iterator[Launch]:
         """The kernels of a step that takes the shortest branch of each conditional.
 
@@ -93,7 +93,7 @@ class Module:
         scope = self.computations[name or self.entry]
         for instruction in scope.values():
             opcode = instruction.opcode
-            if without in instruction.attributes:
+            if without and without in instruction.attributes:
                 continue
             if opcode == "while":
                 times = trips(instruction)

@@ -9,7 +9,7 @@ import dosa_optax as dosa
 from benchmarks.compilers.measure import measure
 from benchmarks.compilers.models import DEVICES, Model, scanned_decoder
 from benchmarks.compilers.optimizers import OPTIMIZERS
-from benchmarks.compilers.targets import Target
+from dosa_optax._accelerators import Target
 
 # In bytes a parameter.
 TEMPORARIES: dict[Target, float] = {"h100": 0.1, "v5e": 0.25}

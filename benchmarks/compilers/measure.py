@@ -17,7 +17,7 @@ from jax.sharding import Mesh, NamedSharding
 import dosa_optax as dosa
 from benchmarks.compilers import hlo
 from benchmarks.compilers.models import AXIS, DEVICES
-from benchmarks.compilers.targets import Target, devices
+from dosa_optax._accelerators import Target, devices
 from dosa_optax._promotion.design import SelectState
 
 _BACKWARD = "backward"
@@ -60,7 +60,7 @@ def measure(
     seconds, text = time.perf_counter() - start, compiled.as_text() or ""
 
     module, parameters = hlo.Module(text), optax.tree.size(shapes) / mesh.size
-    kernels = list(module.launches(_full_pool(state), without=f"/{_BACKWARD}/"))
+    kernels = list(module.launches(full_pool(state), without=f"/{_BACKWARD}/"))
     memory: Any = compiled.memory_analysis()
     return Cost(
         moved=sum(each.times * each.nbytes for each in kernels) / parameters,
@@ -98,7 +98,7 @@ def _state_shardings(state: Any, shapes: Any, of_params: Any, mesh: Mesh) -> Any
     return jax.tree.map(lambda x: by_shape.get(x.shape, NamedSharding(mesh, jax.P())), state)
 
 
-def _full_pool(state: Any) -> Callable[[hlo.Instruction], int | None]:
+def full_pool(state: Any) -> Callable[[hlo.Instruction], int | None]:
     """The trips of each loop over pages when the pool is full.
 
     It goes in equal parts to the narrowest tier of each moment, which covers the most tiles, and

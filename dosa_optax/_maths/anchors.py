@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from dosa_optax._maths import hashing
+from dosa_optax._maths.hashing import Noise
 from dosa_optax._maths.matrix import Matrix
 from dosa_optax._maths.numerics import LARGEST_GRADIENT, TINY, mix, ratio
 
@@ -33,7 +33,7 @@ class Anchor(Protocol):
         """The largest gradient element that may enter each layer's estimate."""
 
     def update(
-        self, matrix: Matrix, arrays: Arrays, square: jax.Array, weight: jax.Array, seed: jax.Array
+        self, matrix: Matrix, arrays: Arrays, square: jax.Array, weight: jax.Array, noise: Noise
     ) -> Arrays:
         """Moves the estimate towards `square` by `weight`."""
 
@@ -63,7 +63,7 @@ class Factored:
         return jnp.where(usual > 0, jnp.minimum(limit, LARGEST_GRADIENT), LARGEST_GRADIENT)
 
     def update(
-        self, matrix: Matrix, arrays: Arrays, square: jax.Array, weight: jax.Array, seed: jax.Array
+        self, matrix: Matrix, arrays: Arrays, square: jax.Array, weight: jax.Array, noise: Noise
     ) -> Arrays:
         means = (jnp.mean(square, axes, keepdims=True) for axes in (matrix.along, matrix.across))
         return tuple(mix(old, mean, weight) for old, mean in zip(arrays, means, strict=True))
@@ -94,7 +94,7 @@ class Dense:
         return jnp.full(matrix.without(matrix.axes), LARGEST_GRADIENT, jnp.float32)
 
     def update(
-        self, matrix: Matrix, arrays: Arrays, square: jax.Array, weight: jax.Array, seed: jax.Array
+        self, matrix: Matrix, arrays: Arrays, square: jax.Array, weight: jax.Array, noise: Noise
     ) -> Arrays:
         return (mix(arrays[0], square, weight),)
 
@@ -119,13 +119,13 @@ class EightBit(Dense):
         return ((matrix.shape, jnp.uint8), (matrix.without(matrix.column_axes), jnp.int16))
 
     def update(
-        self, matrix: Matrix, arrays: Arrays, square: jax.Array, weight: jax.Array, seed: jax.Array
+        self, matrix: Matrix, arrays: Arrays, square: jax.Array, weight: jax.Array, noise: Noise
     ) -> Arrays:
         value = mix(self.root(arrays) ** 2, square, weight)
         position = 8 * jnp.log2(jnp.maximum(value, TINY))
         below = jnp.floor(position)
         chance = jnp.expm1((position - below) * (math.log(2) / 8)) / (2 ** (1 / 8) - 1)
-        level = below + (hashing.uniform(hashing.noise(matrix.shape, seed)) < chance)
+        level = below + (noise(matrix.shape) < chance)
         top = jnp.max(level, axis=matrix.column_axes, keepdims=True)
         return jnp.minimum(top - level, 255).astype(jnp.uint8), top.astype(jnp.int16)
 
@@ -156,18 +156,18 @@ class LowRank:
         return Factored().limit(matrix, arrays)
 
     def update(
-        self, matrix: Matrix, arrays: Arrays, square: jax.Array, weight: jax.Array, seed: jax.Array
+        self, matrix: Matrix, arrays: Arrays, square: jax.Array, weight: jax.Array, noise: Noise
     ) -> Arrays:
         left, right = (side.reshape(matrix.layers, -1, side.shape[-1]) for side in arrays[2:])
         sample = square.reshape(matrix.layers, matrix.rows, matrix.columns)
         # The jitter supplies directions while `right` is still zero or deficient in rank.
-        jitter = 1e-6 * (hashing.uniform(hashing.noise(right.shape, seed)) - 0.5)
+        jitter = 1e-6 * (noise(right.shape) - 0.5)
         with jax.default_matmul_precision("highest"):
             basis = _orthonormal(_unit_peak(right) + jitter)
             pulled = mix(left @ (right.mT @ basis), sample @ basis, weight)
             new_left = _orthonormal(_unit_peak(pulled))
             new_right = mix(right @ (left.mT @ new_left), sample.mT @ new_left, weight)
-        factors = Factored().update(matrix, arrays[:2], square, weight, seed)
+        factors = Factored().update(matrix, arrays[:2], square, weight, noise)
         return *factors, new_left.reshape(arrays[2].shape), new_right.reshape(arrays[3].shape)
 
     def prepare(self, matrix: Matrix, arrays: Arrays) -> Arrays:

@@ -1,5 +1,7 @@
 """Stateless hashes. Saved sketches and probes depend on the first four: never change them."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -35,12 +37,19 @@ def hash_cells(rows: ArrayLike, columns: jax.Array, seed: ArrayLike) -> jax.Arra
     return scramble(jnp.uint32(rows) * _GOLDEN + jnp.asarray(seed, jnp.uint32) + columns)
 
 
-def noise(shape: tuple[int, ...], seed: jax.Array) -> tuple[jax.Array, ...]:
-    """Random words along each axis. Their sum is pairwise independent, and costs no hash a cell."""
+def noise(
+    shape: tuple[int, ...], seed: jax.Array, layer: jax.Array | None = None
+) -> tuple[jax.Array, ...]:
+    """Random words along each axis. Their sum is pairwise independent, and costs no hash a cell.
+
+    With `layer`, `shape` is that part of a longer first axis.
+    """
 
     def along(axis: int) -> jax.Array:
         line = [size if other == axis else 1 for other, size in enumerate(shape)]
         start = scramble(seed + np.uint32(axis + 1))
+        if axis == 0 and layer is not None:
+            start += _GOLDEN * layer.astype(jnp.uint32)
         return scramble(start + _GOLDEN * jax.lax.broadcasted_iota(jnp.uint32, line, axis))
 
     return tuple(map(along, range(len(shape)))) or (scramble(seed),)
@@ -50,3 +59,13 @@ def uniform(words: tuple[jax.Array, ...]) -> jax.Array:
     """Float32 values in [0, 1), from the result of `noise` or any part of it."""
     one_to_two = sum(words[1:], words[0]) >> 9 | np.uint32(0x3F800000)
     return jax.lax.bitcast_convert_type(one_to_two, jnp.float32) - 1
+
+
+class Noise(NamedTuple):
+    """Uniform noise for a tensor, or the part of it that falls to one layer."""
+
+    seed: jax.Array
+    layer: jax.Array | None = None
+
+    def __call__(self, shape: tuple[int, ...]) -> jax.Array:
+        return uniform(noise(shape, *self))

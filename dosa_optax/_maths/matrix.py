@@ -31,6 +31,10 @@ class Matrix(NamedTuple):
     def layers(self) -> int:
         return self.shape[0] if self.stacked else 1
 
+    def at(self, layer: jax.Array | None) -> "Matrix":
+        """The stack of that one layer, or for None the whole."""
+        return self if layer is None else self._replace(shape=(1, *self.shape[1:]))
+
     @property
     def rows(self) -> int:
         return self.count(self.row_axes)

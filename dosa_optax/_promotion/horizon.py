@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from dosa_optax import _xla
 from dosa_optax._maths import evidence, scores, tiers
 from dosa_optax._maths.lcb import Bounds
 from dosa_optax._maths.momentum import FORMATS
@@ -129,7 +130,7 @@ def _statistics(sums: jax.Array) -> jax.Array:
     anchor_bound = scores.adagrad_bound(over_anchor, anchor)
     exact_bound = scores.adagrad_bound(over_exact, exact)
     magnitudes = (anchor_bound, exact_bound, exact)
-    return jnp.stack(
+    return _xla.stack(
         [
             jnp.maximum(ratio(anchor_bound - exact_bound, anchor_bound), -1),
             jnp.clip(ratio(oscillation, over_exact), -1, 1),

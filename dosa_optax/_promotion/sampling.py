@@ -15,9 +15,11 @@ from dosa_optax._promotion.rules import Rules
 from dosa_optax._storage import probes
 
 
-def sample(member: Member, first_tile: ArrayLike, count: int, seed: int, arrays: Any) -> Any:
+def sample(
+    member: Member, first_tile: ArrayLike, count: int, seed: int, arrays: Any, layer: Any = None
+) -> Any:
     """`[layers, count]` values from each of a tree of arrays that broadcast to this member."""
-    numbers = np.uint32(seed), first_tile
+    numbers = np.uint32(seed), first_tile, layer
     return _sample(member.tensor.shape, member.tiling.layers, count, numbers, arrays)
 
 
@@ -32,7 +34,10 @@ def sample_all(candidates: Candidates, seed: int, arrays: dict[int, Any]) -> Any
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _sample(shape: tuple[int, ...], layers: int, count: int, numbers: Any, arrays: Any) -> Any:
-    return jax.tree.map(probes.view(shape, layers, count, hashing.derive_seed(*numbers)), arrays)
+    *seeds, layer = numbers
+    return jax.tree.map(
+        probes.view(shape, layers, count, hashing.derive_seed(*seeds), layer), arrays
+    )
 
 
 @dataclasses.dataclass(frozen=True)

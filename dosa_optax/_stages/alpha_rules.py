@@ -113,5 +113,7 @@ def _sample(tensor: Tensor, handoff: Handoff, count: int) -> tuple[jax.Array, ..
     view = probes.view(tensor.shape, 1, count, hashing.derive_seed(tensor.index))
     source = jax.tree.map(view, handoff.sources[tensor.index])
     patch = (handoff.patches or {}).get(tensor.index)
-    grad = source.clean if patch is None else source.clean * (view(patch.spread()) == GRADIENT)
+    grad = (
+        source.clean if patch is None else source.clean * (view(patch[0].spread(None)) == GRADIENT)
+    )
     return grad, source.root, view(handoff.sketch.of(tensor).decode())

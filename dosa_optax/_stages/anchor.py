@@ -11,6 +11,7 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from dosa_optax import _checks
+from dosa_optax._layers import Operands, per_tensor
 from dosa_optax._maths import anchors
 from dosa_optax._maths.momentum import FORMATS
 from dosa_optax._maths.numerics import Hyperparameters
@@ -33,6 +34,7 @@ class AnchorState(NamedTuple):
       not_finite: how many gradient elements were NaN or infinite, and so counted as zero.
       nu: like the parameters. Adam's for an exact tensor, or else the anchor's first array.
       factors: at each compressed parameter's path, a tuple of the anchor's other arrays.
+      norm: the last global norm that `value_and_step` measured for `max_norm`, or 0.
     """
 
     blueprint: "AnchorBlueprint"
@@ -41,8 +43,7 @@ class AnchorState(NamedTuple):
     not_finite: jax.Array
     nu: Any
     factors: Any
-    # Only so that a pickle of format 1, which had seven fields, loads for `migrate`.
-    unused: Any = None
+    norm: jax.Array
 
     def arrays(self, tensor: Tensor) -> anchors.Arrays:
         """A tensor's anchor, in a bare state."""
@@ -73,7 +74,7 @@ class AnchorBlueprint(Blueprint):
 
     def design(self) -> AnchorState:
         counter: Any = Slot((), jnp.int32)
-        state = AnchorState(self, self.header, counter, counter, None, None)  # type: ignore[arg-type]
+        state = AnchorState(self, self.header, counter, counter, None, None, Slot(()))  # type: ignore[arg-type]
         return state.with_arrays([self.tensor_slots(t) for t in self.layout.tensors])  # type: ignore[misc]
 
 
@@ -192,13 +193,16 @@ def _step(
     arrays = [state.arrays(tensor) for tensor in blueprint.layout.tensors]
     sources, energies, not_finite = {}, {}, [state.not_finite.astype(jnp.float32)]
     for tensor in blueprint.layout.exact:
-        nu, bad = second_moment.exact(state.nu[tensor.index], grads[tensor.index], hyper.b2)
+        operands = Operands((state.nu[tensor.index], grads[tensor.index]), hyper.b2)
+        nu, bad = per_tensor(second_moment.exact, operands, tensor.why_whole)
         arrays[tensor.index] = (nu,)
         not_finite.append(bad)
     for tensor in blueprint.layout.compressed:
         index, kind = tensor.index, blueprint.kind(tensor)
-        arrays[index], sources[index], energies[index], bad = second_moment.compressed(
-            kind, tensor.matrix, has_dense, arrays[index], grads[index], np.uint32(index), step
+        arrays[index], sources[index], energies[index], bad = per_tensor(
+            functools.partial(second_moment.compressed, kind, tensor.matrix, has_dense),
+            Operands((arrays[index], grads[index]), (np.uint32(index), step)),
+            tensor.why_whole,
         )
         not_finite.append(bad)
     total = jnp.minimum(jnp.stack(not_finite).sum(), _MOST_COUNTED).astype(jnp.int32)

@@ -11,6 +11,7 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from dosa_optax import _checks, _xla
+from dosa_optax._layers import Operands, per_tensor
 from dosa_optax._maths.blend import ANCHOR_SHARE
 from dosa_optax._maths.momentum import FORMATS
 from dosa_optax._options import Mask, Pins, Sharding
@@ -150,7 +151,8 @@ def anchored_blend(
         step = functools.partial(_step, nesterov=received.settings.nesterov)
         inputs = handoff, scalar(None if isinstance(given, str) else given), shared
         state, _, leaves = plumbing.advance(step, state, *inputs, like=lambda _: handoff.grads)
-        return received.treedef.unflatten(leaves), state
+        tensors = blueprint.layout.tensors
+        return received.treedef.unflatten(map(Tensor.in_own_axes, tensors, leaves)), state
 
     def design(params: Any) -> BlendBlueprint:
         return design_blend(hints.layout(params), alpha, momentum, mu_dtype)
@@ -185,21 +187,24 @@ def _step(
     updates, stored = list(handoff.grads), [state.stored(tensor) for tensor in layout.tensors]
     for tensor in layout.exact:
         k = tensor.index
-        arrays = updates[k], state.mu[k], handoff.anchor.nu[k]
-        updates[k], mu = update.exact(tensor.matrix, nesterov, *arrays, shared)
+        updates[k], mu = per_tensor(
+            functools.partial(update.exact, tensor.matrix, nesterov),
+            Operands((updates[k], state.mu[k], handoff.anchor.nu[k]), shared),
+            tensor.why_whole,
+        )
         stored[k] = Stored(mu, None)
     salts = _xla.opaque([np.uint32(tensor.index) for tensor in layout.compressed], shared.count)
     for tensor, salt in zip(layout.compressed, salts, strict=True):
         k = tensor.index
-        found = (
-            handoff.sources[k],
-            handoff.energies[k],
-            (handoff.patches or {}).get(k),
-            blends.get(k),
+        dense = blueprint.dense.get(k)
+        patch, patched = (handoff.patches or {}).get(k, (None, None))
+        own = update.Own(handoff.sources[k], handoff.energies[k], patched, dense and stored[k])
+        updates[k], momentum = per_tensor(
+            functools.partial(update.compressed, tensor.matrix, dense, nesterov),
+            Operands(own, (patch, blends.get(k), salt, shared)),
+            tensor.why_whole,
         )
-        updates[k], stored[k] = update.compressed(
-            tensor.matrix, blueprint.dense.get(k), nesterov, *found, stored[k], salt, shared
-        )
+        stored[k] = momentum or stored[k]
     return state.with_stored(stored), updates
 
 

@@ -53,18 +53,16 @@ class Patch:
     Attributes:
       contents: for every tile in the pool's ledger, `GRADIENT`, `DIRECTION` or `AVERAGED`.
       first_tile: where this tensor's tiles begin.
-      mean_square: of each layer's direction, before any momentum.
     """
 
     contents: jax.Array
     first_tile: jax.Array
-    mean_square: jax.Array
     tiling: Tiling = dataclasses.field(metadata={"static": True})
 
-    def spread(self) -> jax.Array:
-        """`contents` in a shape that broadcasts to the tensor's."""
-        own = jax.lax.dynamic_slice_in_dim(self.contents, self.first_tile, self.tiling.tiles)
-        return self.tiling.spread(own)
+    def spread(self, layer: jax.Array | None) -> jax.Array:
+        """`contents` in a shape that broadcasts to the tensor's, or to that layer's."""
+        tiling, first = self.tiling.at(layer, self.first_tile)
+        return tiling.spread(jax.lax.dynamic_slice_in_dim(self.contents, first, tiling.tiles))
 
 
 class Handoff(NamedTuple):
@@ -74,6 +72,7 @@ class Handoff(NamedTuple):
       grads: every gradient as it came.
       sources: for compressed tensors. `lcb_select` patches their gradients.
       energies: the mean square of each line of the anchor's direction.
+      patches: a `Patch`, and the mean square of each layer's direction with it.
     """
 
     grads: list[jax.Array]

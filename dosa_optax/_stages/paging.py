@@ -20,13 +20,16 @@ from dosa_optax._stages.handoff import Source
 from dosa_optax._storage.pool import Ledger, Pages, Queue, per_tile
 from dosa_optax._storage.tiling import Tiles, Tiling
 
+# A trip that gathers tiles takes at most this share of its tensor.
+_TRIPS_PER_TENSOR = 8
+
 
 @dataclasses.dataclass(frozen=True)
 class Paged:
     """What is static about a tensor's pages. Tensors that agree on it are traced once.
 
     Attributes:
-      batch: the tiles in one trip of a loop that gathers them.
+      most_tiles: in one trip of a loop that gathers them.
       sliceable: whether a tile's slice is known to be local to each device.
       has_dense: whether the tensor has dense momentum as well.
     """
@@ -35,10 +38,14 @@ class Paged:
     tiling: Tiling
     pages: Pages
     tiers: tuple[Tier, ...]
-    batch: int
+    most_tiles: int
     sliceable: bool
     has_dense: bool
     nesterov: bool
+
+    @property
+    def batch(self) -> int:
+        return min(self.most_tiles, -(-self.tiling.tiles // _TRIPS_PER_TENSOR))
 
 
 class Step(NamedTuple):

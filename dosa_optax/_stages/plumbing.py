@@ -19,7 +19,7 @@ def initialiser(
 
     def init(params: Any) -> Any:
         if jax.tree.leaves(params):
-            return mirror.mirrored(placement.allocate(design(params).slots, params), params)
+            return mirror.mirrored(placement.allocate(design(params), params), params)
         # `optax.tree.map_params` calls `init` on a leafless tree, and needs a prefix of the state.
         if not like_params:
             return jnp.zeros((), jnp.int8)

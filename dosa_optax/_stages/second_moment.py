@@ -1,7 +1,7 @@
 """One tensor's second moment, and the energy of the direction that it gives."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,8 +32,9 @@ class Step(NamedTuple):
 
 
 @jax.jit
-def exact(nu: jax.Array, grad: jax.Array, b2: jax.Array) -> tuple[jax.Array, jax.Array]:
+def exact(layer: Any, own: Any, b2: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
     """Adam's `v`, and how many elements were not finite."""
+    nu, grad = own
     return mix(nu, jnp.square(clean(grad)), 1 - b2), _xla.count_not_finite(grad)
 
 
@@ -42,18 +43,19 @@ def compressed(
     kind: Anchor,
     matrix: Matrix,
     sample: bool,
-    arrays: Arrays,
-    grad: jax.Array,
-    index: jax.Array,
-    step: Step,
+    layer: jax.Array | None,
+    own: tuple[Arrays, jax.Array],
+    shared: tuple[jax.Array, Step],
+    _: None,
 ) -> tuple[Arrays, Source, jax.Array, jax.Array]:
     """The new anchor, its source, each line's mean square direction, and the count not finite."""
+    matrix, (arrays, grad), (index, step) = matrix.at(layer), own, shared
     limit = kind.limit(matrix, arrays)
     if isinstance(kind, Factored):
         arrays, energy, not_finite = _factored(matrix, sample, arrays, grad, limit, step)
         return arrays, Source(grad, limit, kind.prepare(matrix, arrays), kind), energy, not_finite
-    seed = hashing.derive_seed(index, step.count)
-    arrays = kind.update(matrix, arrays, jnp.square(clean(grad, limit)), step.weight, seed)
+    noise = hashing.Noise(hashing.derive_seed(index, step.count), layer)
+    arrays = kind.update(matrix, arrays, jnp.square(clean(grad, limit)), step.weight, noise)
     source = Source(grad, limit, kind.prepare(matrix, arrays), kind)
     energy = _xla.mean_of(jnp.square, source.direction(step.hyper), matrix.along)
     return arrays, source, energy, _xla.count_not_finite(grad)

@@ -10,6 +10,7 @@ import optax
 from jax.typing import ArrayLike
 
 from dosa_optax import _checks, _xla
+from dosa_optax._layers import Operands, per_tensor
 from dosa_optax._maths import hashing, rule
 from dosa_optax._maths.momentum import FORMATS
 from dosa_optax._maths.tiers import MOMENTUM, V
@@ -26,8 +27,8 @@ from dosa_optax._storage.budget import Budget, spell_bytes
 from dosa_optax._storage.layout import Hints
 from dosa_optax._storage.pool import Pages, Queue
 
-# A trip of a gathering loop takes at most these shares of the model and of its own tensor.
-_TRIPS_PER_MODEL, _TRIPS_PER_TENSOR = 112, 8
+# A trip of a gathering loop takes at most this share of the model.
+_TRIPS_PER_MODEL = 112
 
 
 def lcb_select(
@@ -137,29 +138,23 @@ def _step(
     pool, peak, grads, patches, samples = state.pool, ledger.peak, {}, {}, []
     most = max(layout.parameters // layout.page_size // _TRIPS_PER_MODEL, 1)
     first_tiles = _xla.opaque(list(candidates.first_tiles[:-1]), count)
+    probes = 0 if state.probes is None else candidates.probes
+    options = most, sliceable, blueprint.momentum is not None, nesterov
     for member, first_tile in zip(candidates.members, first_tiles, strict=True):
         tensor, _, tiling = member
-        source, energy = handoff.sources[tensor.index], handoff.energies[tensor.index]
-        sketches = handoff.sketch and [x[tensor.index] for x in handoff.sketch[2:] if x]
-
-        def read(member: Member = member, first_tile: jax.Array = first_tile) -> Any:
-            probed = state.probes is not None
-            return first_tile, _sample(
-                member, first_tile, candidates.probes, rules, handoff
-            ) if probed else ()
-
-        grad, (first_tile, sampled) = _xla.before_overwriting(source.grad, read, (energy, sketches))
-        samples.append(sampled)
-
-        batch = min(most, -(-tiling.tiles // _TRIPS_PER_TENSOR))
-        options = batch, sliceable, blueprint.momentum is not None, nesterov
         paged = paging.Paged(
             tensor.matrix, tiling, pages_of(blueprint, member), blueprint.tiers, *options
         )
-        grads[tensor.index], pool, peak, mean_square = paging.advance(
-            paged, dataclasses.replace(source, grad=grad), energy, pool, peak, first_tile, step
+        own = handoff.sources[tensor.index], handoff.energies[tensor.index]
+        shared = first_tile, step, _sketches(handoff, member, rules)
+        spanning = "its layers share tiles of the pool" if tiling.layers == 1 else None
+        grads[tensor.index], mean_square, sampled, pool, peak = per_tensor(
+            functools.partial(_step_tensor, member, paged, probes, rules),
+            Operands(own, shared, (pool, peak)),
+            tensor.why_whole or spanning,
         )
-        patches[tensor.index] = Patch(contents, first_tile, mean_square, tiling)
+        patches[tensor.index] = Patch(contents, first_tile, tiling), mean_square
+        samples.append(sampled)
 
     age = jnp.minimum(ledger.age, 2**31 - 2) + held
     ledger = ledger._replace(age=age, written=nbytes.astype(jnp.int8), peak=peak)
@@ -169,17 +164,40 @@ def _step(
     return state._replace(pool=pool), (grads, patches)
 
 
-def _sample(
-    member: Member, first_tile: jax.Array, probes: int, rules: Rules, handoff: Handoff
-) -> tuple[jax.Array, ...]:
-    decoded = []
-    if rules.directions == "sketch":
-        if handoff.sketch is None or handoff.sketch.m is None:
-            raise ValueError(
-                "`Promotion(directions='sketch')` needs sketches of m and v. Put sketch_moments "
-                "before lcb_select, with a budget for them and Sketch(moments='mv')."
-            )
-        decoded = [handoff.sketch.of(member.tensor, moment).decode() for moment in "mv"]
-    source = handoff.sources[member.tensor.index]
-    source, decoded = sample(member, first_tile, probes, rules.seed, (source, decoded))
-    return source.clean, source.root, *decoded
+def _step_tensor(
+    member: Member,
+    paged: paging.Paged,
+    probes: int,
+    rules: Rules,
+    layer: jax.Array | None,
+    own: Any,
+    shared: Any,
+    pooled: Any,
+) -> tuple[Any, ...]:
+    """Reads the probes, then patches the gradient."""
+    (source, energy), (first_tile, step, sketches) = own, shared
+
+    def read() -> Any:
+        if not probes:
+            return first_tile, ()
+        decoded = [each.decode() for each in sketches if rules.directions == "sketch"]
+        part, decoded = sample(member, first_tile, probes, rules.seed, (source, decoded), layer)
+        return first_tile, (part.clean, part.root, *decoded)
+
+    readers = energy, [each.buckets for each in sketches]
+    grad, (first, sampled) = _xla.before_overwriting(source.grad, read, readers)
+    tiling, first = paged.tiling.at(layer, first)
+    paged = dataclasses.replace(paged, matrix=paged.matrix.at(layer), tiling=tiling)
+    source = dataclasses.replace(source, grad=grad)
+    grad, pool, peak, mean_square = paging.advance(paged, source, energy, *pooled, first, step)
+    return grad, mean_square, sampled, pool, peak
+
+
+def _sketches(handoff: Handoff, member: Member, rules: Rules) -> list[Any]:
+    kept = [m for m in "mv" if handoff.sketch and getattr(handoff.sketch, m)]
+    if rules.directions == "sketch" and len(kept) < 2:
+        raise ValueError(
+            "`Promotion(directions='sketch')` needs sketches of m and v. Put sketch_moments "
+            "before lcb_select, with a budget for them and Sketch(moments='mv')."
+        )
+    return [handoff.sketch.of(member.tensor, moment) for moment in kept]

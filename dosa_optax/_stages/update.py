@@ -35,25 +35,33 @@ class Blend(NamedTuple):
     alpha: jax.Array
 
 
+class Own(NamedTuple):
+    """`energy` is each line's mean square under the anchor, and `patched` each layer's as it is."""
+
+    source: Source
+    energy: jax.Array
+    patched: jax.Array | None
+    stored: Stored | None
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def compressed(
     matrix: Matrix,
     dense: DenseMomentum | None,
     nesterov: bool,
-    source: Source,
-    energy: jax.Array,
-    patch: Patch | None,
-    blending: Blend | None,
-    stored: Stored,
-    salt: jax.Array,
-    step: Step,
-) -> tuple[jax.Array, Stored]:
-    """The update, and the new momentum. `energy` is each line's mean square under the anchor."""
-    contents = patch and _xla.computed_once(patch.spread())
+    layer: jax.Array | None,
+    own: Own,
+    shared: tuple[Patch | None, Blend | None, jax.Array, Step],
+    _: None,
+) -> tuple[jax.Array, Stored | None]:
+    """The update, and the new momentum."""
+    (source, energy, patched, stored), (patch, blending, salt, step) = own, shared
+    matrix = matrix.at(layer)
+    contents = patch and _xla.computed_once(patch.spread(layer))
     if blending is None:
         direction = _direction(source, source.root, contents, step)
-        if patch is not None:
-            energy *= ratio(patch.mean_square, jnp.mean(energy, matrix.across, keepdims=True))
+        if patched is not None:
+            energy *= ratio(patched, jnp.mean(energy, matrix.across, keepdims=True))
     else:
         blended = _blended_direction(matrix, source, contents, blending, step)
         direction = widen(blended)
@@ -62,9 +70,10 @@ def compressed(
     clip = jnp.float32(1)
     if step.threshold is not None:
         clip = rule.clipping_factor(jnp.mean(energy, matrix.across, keepdims=True), step.threshold)
-    if dense is None:
-        return narrow(clip * direction, source.grad.dtype), stored
+    if dense is None or stored is None:
+        return narrow(clip * direction, source.grad.dtype), None
 
+    dense = dataclasses.replace(dense, matrix=matrix)
     decay = rule.momentum_decay(step.hyper.b1, step.count - 1, rule.DENSE_RAMP)
     # The pool has already averaged the tiles that hold wider momentum.
     kept = decay if patch is None else decay * (contents != AVERAGED)
@@ -73,16 +82,18 @@ def compressed(
     def mean_square() -> jax.Array:
         return predicted_mean_square(dense.mean_square(stored), energy * clip**2, decay)
 
-    new = dense.write(stored, kept, added, mean_square, hashing.derive_seed(salt, step.count))
+    noise = hashing.Noise(hashing.derive_seed(salt, step.count), layer)
+    new = dense.write(stored, kept, added, mean_square, noise)
     update = dense.format.repayment(dense.read(new), kept * dense.read(stored) + added, decay)
     return narrow(kept * update + added if nesterov else update, source.grad.dtype), new
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def exact(
-    matrix: Matrix, nesterov: bool, grad: jax.Array, mu: jax.Array, nu: jax.Array, step: Step
+    matrix: Matrix, nesterov: bool, layer: Any, own: Any, step: Step, _: None
 ) -> tuple[jax.Array, jax.Array]:
     """Adam's update, and its new `mu`. `nu` already includes this gradient."""
+    grad, mu, nu = own
     cleaned = clean(grad)
     mu = rule.average(mu.astype(jnp.float32), cleaned, step.hyper.b1).astype(mu.dtype)
     update = rule.adam_direction(cleaned, widen(mu), nu, step.hyper, step.count, nesterov)

@@ -11,6 +11,7 @@ from dosa_optax._checks import require_static
 
 ADAMW_BYTES = 8
 
+_AMOUNT = re.compile(r"\s*(\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})\s*(%|[a-z]+)\s*")
 _UNITS = {"b": 1}
 for _power, _prefix in enumerate("kmgt", start=1):
     _UNITS |= {f"{_prefix}b": 1000**_power, f"{_prefix}ib": 1024**_power}
@@ -27,7 +28,7 @@ class Budget:
     def parse(cls, budget: Any) -> "Budget":
         require_static("budget", budget)
         if isinstance(budget, str):
-            match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(%|[a-z]+)\s*", budget.lower())
+            match = _AMOUNT.fullmatch(budget.lower())
             if match and match[2] in _UNITS:
                 return cls(Fraction(match[1]) * _UNITS[match[2]], is_share=False)
             if match and match[2] == "%" and Fraction(match[1]) <= 100:
@@ -44,6 +45,13 @@ class Budget:
 
     def bytes_for(self, parameters: int) -> int:
         return int(self.amount * ADAMW_BYTES * parameters if self.is_share else self.amount)
+
+
+def parse_size(name: str, size: Any) -> int:
+    match = _AMOUNT.fullmatch(size.lower()) if isinstance(size, str) else None
+    if not match or match[2] not in _UNITS:
+        raise ValueError(f"`{name}` must be a size with its unit, such as '24GiB'; got {size!r}.")
+    return int(Fraction(match[1]) * _UNITS[match[2]])
 
 
 def format_bytes(count: int) -> str:

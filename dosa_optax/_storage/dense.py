@@ -75,7 +75,7 @@ class DenseMomentum:
         kept: jax.Array,
         added: jax.Array,
         mean_square: Callable[[], jax.Array],
-        seed: jax.Array,
+        noise: hashing.Noise,
     ) -> Stored:
         """Stores `kept * momentum + added`.
 
@@ -88,8 +88,8 @@ class DenseMomentum:
             return self.format.round_down(self.format.value(levels) * terms[0] + terms[1])
 
         scale, inverse = self.format.scale(mean_square())
-        noise = hashing.uniform(_xla.computed_once(hashing.noise(self.matrix.shape, seed)))
-        terms = kept * _scale(stored) * inverse, added * inverse + noise
+        dither = hashing.uniform(_xla.computed_once(hashing.noise(self.matrix.shape, *noise)))
+        terms = kept * _scale(stored) * inverse, added * inverse + dither
         words = _xla.rewrite_words(self.packing, rounded, stored.values, terms)
         return Stored(words, scale.astype(jnp.bfloat16))
 
@@ -99,7 +99,7 @@ class DenseMomentum:
         def mean_square() -> jax.Array:
             return jnp.mean(values * values, self.matrix.along, keepdims=True)
 
-        return self.write(empty, jnp.float32(0), values, mean_square, jnp.uint32(0))
+        return self.write(empty, jnp.float32(0), values, mean_square, hashing.Noise(jnp.uint32(0)))
 
     def _keeps_sharding(self, layout: Layout, tensor: Tensor) -> bool:
         """Whether no word straddles two stripes of the packed axis."""

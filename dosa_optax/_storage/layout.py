@@ -12,8 +12,15 @@ import jax.numpy as jnp
 from dosa_optax._checks import require_options
 from dosa_optax._maths.matrix import Matrix
 from dosa_optax._maths.momentum import FORMATS
-from dosa_optax._options import Mask, Pins, Sharding
-from dosa_optax._storage.specs import Axes, Spec, resolve_specs, sharded_axes, stripe_counts
+from dosa_optax._options import Mask, Pins, Sharding, Stacked
+from dosa_optax._storage.specs import (
+    Axes,
+    Spec,
+    moved_first,
+    resolve_specs,
+    sharded_axes,
+    stripe_counts,
+)
 from dosa_optax._storage.striping import Striping
 from dosa_optax._storage.tiling import Tiling
 from dosa_optax._storage.trees import Leaf, named_leaves, resolve_mask
@@ -22,6 +29,7 @@ from dosa_optax._storage.trees import Leaf, named_leaves, resolve_mask
 _SMALL_TENSOR = 1024
 _FEWEST_TILES, _MOST_TILES = 64, 1024
 _SMALLEST_PAGE, _USUAL_PAGE = 2**7, 2**18
+UNMARKED = "`stacked` does not mark it"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +39,7 @@ class Tensor:
     Attributes:
       why_exact: the reason it has dense AdamW state, or None if it is compressed.
       pins: the names of the `Pins` fields that select it.
+      layer_axis: where the parameter has the axis that is first in `matrix`, `spec` and the state.
     """
 
     index: int
@@ -40,10 +49,28 @@ class Tensor:
     why_exact: str | None
     pins: tuple[str, ...]
     striping: Striping
+    layer_axis: int = 0
+
+    def layers_first(self, x: jax.Array) -> jax.Array:
+        return jnp.moveaxis(x, self.layer_axis, 0) if self.layer_axis else x
+
+    def in_own_axes(self, x: jax.Array) -> jax.Array:
+        return jnp.moveaxis(x, 0, self.layer_axis) if self.layer_axis else x
+
+    @property
+    def why_whole(self) -> str | None:
+        """Why it cannot step a layer at a time."""
+        return None if self.matrix.stacked else UNMARKED
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.matrix.shape
+
+    @property
+    def own_shape(self) -> tuple[int, ...]:
+        """The parameter's."""
+        after = self.layer_axis + 1
+        return (*self.shape[1:after], *self.shape[:1], *self.shape[after:])
 
     @property
     def size(self) -> int:
@@ -102,12 +129,14 @@ class Layout:
 
     def identity(self) -> list[Any]:
         """What stored numbers depend on, for the fingerprint. Mesh axis names are not part."""
-        return [
-            [t.name, t.matrix, bool(t.why_exact), t.striping.sharded_axes] for t in self.tensors
-        ] + [self.stripes, self.page_length]
+        tensors = [
+            [t.name, t.matrix, bool(t.why_exact), t.striping.sharded_axes, t.layer_axis]
+            for t in self.tensors
+        ]
+        return [*tensors, self.stripes, self.page_length]
 
     def gradient_leaves(self, grads: Any) -> list[jax.Array]:
-        """The leaves of `grads`, checked against the parameters that made this layout."""
+        """The leaves of `grads` with their layers first, checked against the parameters that made this layout."""
         leaves = named_leaves(grads)
         found, expected = [leaf.name for leaf in leaves], [t.name for t in self.tensors]
         if found != expected:
@@ -118,12 +147,15 @@ class Layout:
                 f"adds {extra}. Call `init` on parameters with the gradients' structure and order."
             )
         for leaf, tensor in zip(leaves, self.tensors, strict=True):
-            if _checked_shape(leaf, "gradient") != tensor.shape:
+            if _checked_shape(leaf, "gradient") != tensor.own_shape:
                 raise ValueError(
                     f"The gradient of {leaf.name!r} has shape {jnp.shape(leaf.value)}, but the "
-                    f"optimizer state was made for {tensor.shape}. Call `init` on these parameters."
+                    f"optimizer state was made for {tensor.own_shape}. Call `init` on these "
+                    "parameters."
                 )
-        return [jnp.asarray(leaf.value) for leaf in leaves]
+        return [
+            t.layers_first(jnp.asarray(x.value)) for t, x in zip(self.tensors, leaves, strict=True)
+        ]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,10 +173,11 @@ class Hints:
     def layout(self, params: Any) -> Layout:
         leaves = named_leaves(params)
         shapes = [_checked_shape(leaf, "parameter") for leaf in leaves]
-        stacked = resolve_mask("stacked", self.stacked, params)
+        stacked, axes = _resolve_stacked(self.stacked, params)
+        shapes = list(map(moved_first, shapes, axes))
         pins = _resolve_pins(self.pins or Pins(), params)
         matrices = [Matrix.squarest(s, stacked[k] and len(s) > 0) for k, s in enumerate(shapes)]
-        specs, stripe_axes = resolve_specs(self.sharding, params, matrices)
+        specs, stripe_axes = resolve_specs(self.sharding, params, matrices, axes)
         stripes = stripe_counts(self.sharding or Sharding(), stripe_axes)
 
         tensors = []
@@ -155,7 +188,11 @@ class Hints:
                 matrix.shape, stripes, sharded, 1 if 0 in sharded else matrix.layers
             )
             why_exact = _why_exact(matrix, pins[index])
-            tensors.append(Tensor(index, leaf.name, matrix, spec, why_exact, pins[index], striping))
+            tensors.append(
+                Tensor(
+                    index, leaf.name, matrix, spec, why_exact, pins[index], striping, axes[index]
+                )
+            )
         page_length = _page_length(sum(map(math.prod, shapes)), math.prod(stripes))
         return Layout(tuple(tensors), stripe_axes, stripes, _fit_to_rows(page_length, tensors))
 
@@ -206,6 +243,21 @@ def _fit_to_rows(page_length: int, tensors: list[Tensor]) -> int:
         if math.lcm(common, rows) <= page_length:
             common = math.lcm(common, rows)
     return page_length // common * common
+
+
+def _resolve_stacked(stacked: Mask, params: Any) -> tuple[list[bool], list[int]]:
+    """Which tensors are stacks, and the axis of each one's layers."""
+    given = stacked if isinstance(stacked, Stacked) else Stacked(stacked)
+    marks, axes = resolve_mask("stacked", given.mask, params), []
+    for leaf, marked in zip(named_leaves(params), marks, strict=True):
+        rank = max(jnp.ndim(leaf.value), 1)
+        if marked and not -rank <= given.axis < rank:
+            raise ValueError(
+                f"`Stacked.axis` is {given.axis}, but {leaf.name!r} has shape "
+                f"{jnp.shape(leaf.value)}. Leave it out of the mask."
+            )
+        axes.append(int(given.axis) % rank * marked)
+    return marks, axes
 
 
 def _resolve_pins(pins: Pins, params: Any) -> list[tuple[str, ...]]:

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from dosa_optax._storage.blueprint import Slot
+from dosa_optax._storage.blueprint import Blueprint, Slot
 from dosa_optax._storage.layout import Layout
-from dosa_optax._storage.specs import Spec, as_spec
+from dosa_optax._storage.specs import Spec, as_spec, moved_first
 
 
 def dividing(spec: Spec, shape: tuple[int, ...], mesh: Mesh | AbstractMesh) -> Spec:
@@ -27,8 +27,8 @@ def sharding_on(mesh: Mesh | AbstractMesh, spec: Spec, shape: tuple[int, ...]) -
     return NamedSharding(mesh, PartitionSpec(*(a or None for a in dividing(present, shape, mesh))))
 
 
-def allocate(slots: Any, params: Any) -> Any:
-    """Arrays for `slots`, placed as the parameters are, or else as their specs say."""
+def allocate(blueprint: Blueprint, params: Any) -> Any:
+    """Arrays for the slots, placed as the parameters are, or else as their specs say."""
     leaves = jax.tree.leaves(params)
     # Under a trace even a constant is a tracer, and only the abstract mesh may be used.
     traced = isinstance(jnp.zeros(()), jax.core.Tracer)
@@ -42,7 +42,9 @@ def allocate(slots: Any, params: Any) -> Any:
         if any(axis in mesh.axis_names for axes in slot.spec for axis in axes):
             return slot.spec
         if slot.follows is not None:
-            return specs[slot.follows]
+            return moved_first(
+                specs[slot.follows], blueprint.layout.tensors[slot.follows].layer_axis
+            )
         return () if slot.divisible is None else (*[()] * slot.divisible, in_use)
 
     def create(slot: Slot) -> jax.Array:
@@ -57,7 +59,7 @@ def allocate(slots: Any, params: Any) -> Any:
         array = jnp.full(slot.shape, slot.fill, slot.dtype)
         return _constrain(array, spec, mesh) if any(spec) else array
 
-    return jax.tree.map(create, slots)
+    return jax.tree.map(create, blueprint.slots)
 
 
 def keep_sharded(state: Any, inputs: Any) -> Any:

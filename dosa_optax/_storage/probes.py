@@ -15,20 +15,24 @@ View = Callable[[jax.Array], jax.Array]
 _MOST_STRATIFIED = 2**31 - 1
 
 
-def view(shape: tuple[int, ...], layers: int, count: int, seed: jax.Array) -> View:
+def view(
+    shape: tuple[int, ...], layers: int, count: int, seed: jax.Array, layer: jax.Array | None = None
+) -> View:
     """Takes `[layers, count]` values from any array that broadcasts to `shape`.
 
     There is one from each of `count` equal strata. Axes past what int32 can count are drawn whole.
+    With `layer`, the array holds that one alone, and gives its row.
     """
+    rows, first = (layers, 0) if layer is None else (1, layer)
     layer_shape = shape[layers > 1 :]
     drawn = _drawn_axes(layer_shape)
     starts, sizes = _strata(np.array([math.prod(layer_shape[drawn:])]), count)
 
     def below(bound: ArrayLike, draw: int) -> jax.Array:
-        words = hashing.hash_grid((layers, count), hashing.derive_seed(seed, draw))
+        words = hashing.hash_grid((rows, count), hashing.derive_seed(seed, draw), first)
         return (words % jnp.asarray(bound, jnp.uint32)).astype(jnp.int32)
 
-    indices = [jnp.arange(layers, dtype=jnp.int32)[:, None]] * (layers > 1)
+    indices = [jnp.arange(rows, dtype=jnp.int32)[:, None]] * (layers > 1)
     indices += [below(size, axis + 1) for axis, size in enumerate(layer_shape[:drawn])]
     indices += jnp.unravel_index(starts + below(jnp.maximum(sizes, 1), 0), layer_shape[drawn:])
 

@@ -23,7 +23,7 @@ class Tiling:
       shape: the tensor's shape, in which the axes `joined` count as one.
       cuts: the stripes along each axis up to `axis`.
       layers: the layers of a stack that have tiles of their own; otherwise 1.
-      joined: the lengths of some neighbouring axes, after the first if `layers` is not 1.
+      joined: the lengths of some neighbouring axes, from `joined_at` on.
     """
 
     shape: tuple[int, ...]
@@ -31,6 +31,7 @@ class Tiling:
     extent: int
     layers: int
     joined: tuple[int, ...] = ()
+    joined_at: int = 0
 
     @classmethod
     def joining_rows(cls, matrix: Matrix, elements: int) -> "Tiling":
@@ -45,7 +46,7 @@ class Tiling:
         joined = cls.fitting(view, [1] * len(view), stacked, elements)
         if 16 * joined.tiles >= 15 * plain.tiles or stacked != (joined.layers > 1):
             return plain
-        return dataclasses.replace(joined, joined=rows)
+        return dataclasses.replace(joined, joined=rows, joined_at=int(stacked))
 
     @classmethod
     def fitting(
@@ -62,6 +63,13 @@ class Tiling:
             extent -= extent % 4
         layered = stacked and cuts[0] == 1 and (axis > 0 or extent == 1)
         return cls(shape, tuple(cuts[: axis + 1]), extent, shape[0] if layered else 1)
+
+    def at(self, layer: jax.Array | None, first_tile: jax.Array) -> tuple["Tiling", jax.Array]:
+        """The tiling of one layer and the number of its first tile, or for None the whole's."""
+        if layer is None:
+            return self, first_tile
+        one = dataclasses.replace(self, shape=(1, *self.shape[1:]), layers=1)
+        return one, first_tile + (layer * one.tiles).astype(jnp.int32)
 
     @property
     def axis(self) -> int:
@@ -88,14 +96,13 @@ class Tiling:
         """Gives each element its tile's value, in a shape that broadcasts to the tensor's."""
         repeated = jnp.repeat(per_tile.reshape(self.grid), self.extent, axis=-1)
         values = jnp.tile(repeated[..., : self.local[-1]], self.cuts)
-        shape, at = values.shape + (1,) * (len(self.shape) - values.ndim), self.layers > 1
+        shape, at = values.shape + (1,) * (len(self.shape) - values.ndim), self.joined_at
         return values.reshape(*shape[:at], *self.joined, *shape[at + bool(self.joined) :])
 
     def split(self, x: jax.Array) -> jax.Array:
         """Makes each sharded axis up to `axis` two: the stripe, and the place within it."""
         if self.joined:
-            at = self.layers > 1
-            x = jax.lax.collapse(x, at, at + len(self.joined))
+            x = jax.lax.collapse(x, self.joined_at, self.joined_at + len(self.joined))
         groups = [
             (size,) if cut == 1 else (1, 1) if size == 1 else (cut, size // cut)
             for size, cut in zip(x.shape, self.cuts, strict=False)

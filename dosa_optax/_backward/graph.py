@@ -1,0 +1,248 @@
+"""Jaxprs as one flat graph. No other module knows how JAX lays them out."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Container, Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+from dosa_optax._layers import per_tensor_p
+
+_CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call")
+_REMATS = ("checkpoint", "remat2", "remat")
+_BODIES = ("jaxpr", "call_jaxpr")
+
+
+@dataclasses.dataclass(eq=False)
+class Value:
+    """An array. One that no node makes is an input, and has `array`."""
+
+    aval: Any
+    node: "Node | None" = None
+    array: Any = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return getattr(self.aval, "shape", ())
+
+
+@dataclasses.dataclass(eq=False)
+class Node:
+    """An equation.
+
+    Attributes:
+      jaxpr: holds this one alone.
+      sites: the tracebacks of the calls around it, from the outside in, then its own.
+    """
+
+    index: int
+    jaxpr: Any
+    sites: tuple[Any, ...]
+    inputs: list[Value]
+    outputs: list[Value] = dataclasses.field(default_factory=list)
+
+    @property
+    def _equation(self) -> Any:
+        return self.jaxpr.eqns[0]
+
+    @property
+    def name(self) -> str:
+        return self._equation.primitive.name
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return self._equation.params
+
+    @property
+    def call(self) -> Any:
+        """The `Call` of a stage's function of one tensor, or None."""
+        return self.params["call"] if self._equation.primitive is per_tensor_p else None
+
+    @property
+    def context(self) -> Any:
+        """The mesh and the settings that it was traced under."""
+        return self._equation.ctx.manager
+
+    @property
+    def has_effects(self) -> bool:
+        return bool(self._equation.effects)
+
+    def run(
+        self, arrays: Sequence[Any], layer: jax.Array | None = None, **changes: Any
+    ) -> list[Any]:
+        """With `layer`, the arrays may be one layer's, and `changes` adapt the parameters."""
+        with self.context:
+            if self.call:
+                mesh = jax.sharding.get_abstract_mesh()
+                if layer is not None and jax.typeof(layer).sharding.mesh.explicit_axes:
+                    layer = jax.sharding.reshard(layer, jax.NamedSharding(mesh, jax.P()))
+                return self.call(layer, *arrays)
+            if layer is None:
+                return jax.core.eval_jaxpr(self.jaxpr, [], *arrays)
+            result = self._equation.primitive.bind(*arrays, **self.params | changes)
+        return result if self._equation.primitive.multiple_results else [result]
+
+    def origin(self) -> str:
+        """The transformation that made this: the owner of the innermost `update` on its stack."""
+        for site in filter(None, self.sites):
+            for frame in site.frames:
+                if Path(frame.file_name).parent == Path(__file__).parent:
+                    break
+                names = frame.function_name.split(".")
+                if names[-1].lstrip("_").startswith("update"):
+                    return names[0]
+        return f"a `{self.name}` in `tx`"
+
+
+class Scan(NamedTuple):
+    """A scan's parts. Its inputs are constants, carries and stacks; its outputs the last two."""
+
+    body: Callable[..., list[Any]]
+    length: int
+    reverse: bool
+    constants: int
+    carries: int
+
+    def again(self, trip: Callable[[Any, jax.Array], Any], carry: Any) -> Any:
+        """A scan over the same layers in the same order, which `trip` gets by index."""
+        return jax.lax.scan(trip, carry, jnp.arange(self.length), reverse=self.reverse)
+
+    def inputs(self, inputs: Sequence[Any]) -> tuple[Any, Any, Any]:
+        stacks = self.constants + self.carries
+        return inputs[: self.constants], inputs[self.constants : stacks], inputs[stacks:]
+
+    @classmethod
+    def of(cls, node: Node) -> "Scan":
+        closed = node.params["jaxpr"]
+
+        def unstacked(outer: list[Value], inner: Sequence[Any]) -> int:
+            same = [len(a.shape) == b.ndim for a, b in zip(outer, inner, strict=True)]
+            if same != sorted(same, reverse=True):
+                raise ValueError("a scan's stacks do not come last")
+            return sum(same)
+
+        carries = unstacked(node.outputs, closed.out_avals)
+        constants = unstacked(node.inputs, closed.in_avals) - carries
+        length, reverse = node.params["length"], node.params["reverse"]
+        return cls(core.jaxpr_as_fun(closed), length, reverse, constants, carries)
+
+
+class Graph:
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        # What each array that tensors write in turn began as: see `Operands.pooled`.
+        self.pooled: dict[Value, Value] = {}
+
+    @staticmethod
+    def input(array: Any) -> Value:
+        return Value(jax.typeof(array), array=array)
+
+    def add(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Traces `function` on trees of values, and returns a tree of values."""
+        return trace(function, *arguments)(self, *arguments)
+
+    def inline(self, closed: Any, inputs: Sequence[Value], around: Any = ()) -> list[Value]:
+        jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+        known = dict(zip(jaxpr.constvars, map(self.input, consts), strict=True))
+        known |= zip(jaxpr.invars, inputs, strict=True)
+
+        def read(atom: Any) -> Value:
+            return (
+                Value(atom.aval, array=atom.val) if isinstance(atom, core.Literal) else known[atom]
+            )
+
+        for equation in jaxpr.eqns:
+            operands, name = list(map(read, equation.invars)), equation.primitive.name
+            sites = (*around, equation.source_info.traceback)
+            if name in _REMATS and _hides_a_scan(equation):
+                results = self.inline(_body(equation), self._recomputed(operands), sites)
+            elif name in _CALLS:
+                results = self.inline(_body(equation), operands, sites)
+            else:
+                results = self._append(_alone(equation, jaxpr), sites, operands)
+            known |= zip(equation.outvars, results, strict=True)
+        return list(map(read, jaxpr.outvars))
+
+    def ancestors(self, values: Iterable[Value], short_of: Container[Node] = ()) -> list[Node]:
+        """The nodes that these need, in order."""
+        found, waiting = set(), list(values)
+        while waiting:
+            value = waiting.pop()
+            if value.node and value.node not in found and value.node not in short_of:
+                found.add(value.node)
+                waiting += value.node.inputs
+        return sorted(found, key=lambda node: node.index)
+
+    def _append(self, jaxpr: Any, sites: Any, inputs: list[Value]) -> list[Value]:
+        node = Node(len(self.nodes), jaxpr, sites, inputs)
+        node.outputs = [Value(var.aval, node) for var in jaxpr.outvars]
+        self.nodes.append(node)
+        if node.call and (count := node.call.counts.pooled):
+            # No tensor waits for the one before it.
+            node.inputs[-count:] = [self.pooled.get(x, x) for x in inputs[-count:]]
+            self.pooled |= zip(node.outputs[-count:], node.inputs[-count:], strict=True)
+        return node.outputs
+
+    def _recomputed(self, operands: list[Value]) -> list[Value]:
+        """Keeps XLA from merging a remat with the forward pass, as the remat itself would."""
+        made = [value for value in operands if value.node]
+        fenced = dict(zip(made, self.add(jax.lax.optimization_barrier, made), strict=True))
+        return [fenced.get(value, value) for value in operands]
+
+
+def trace(function: Callable[..., Any], *like: Any) -> Callable[..., Any]:
+    """`function`, traced once, as `(graph, *trees of values) -> a tree of values`."""
+    closed, results = jax.make_jaxpr(function, return_shape=True)(*_avals(like))
+
+    def add(graph: Graph, *arguments: Any) -> Any:
+        values = graph.inline(closed, jax.tree.leaves(arguments))
+        return jax.tree.structure(results).unflatten(values)
+
+    return add
+
+
+@functools.cache
+def jaxprs_are_known() -> bool:
+    """Whether this JAX's backward pass of a small scan reads as expected."""
+
+    def loss(weights: jax.Array) -> jax.Array:
+        return jax.lax.scan(lambda x, w: (jnp.sin(x * w), None), jnp.float32(1), weights)[0]
+
+    graph = Graph()
+    try:
+        grad = graph.add(jax.grad(jax.jit(loss)), graph.input(jnp.ones(3, jnp.float32)))
+        scan = Scan.of(grad.node)
+        jax.eval_shape(grad.node.run, _avals(grad.node.inputs))
+    except (AttributeError, KeyError, StopIteration, TypeError, ValueError):
+        return False
+    return scan[1:] == (3, True, 0, 1)
+
+
+def _avals(values: Any) -> Any:
+    return jax.tree.map(lambda value: value.aval, values)
+
+
+def _body(equation: Any) -> Any:
+    return next(equation.params[key] for key in _BODIES if key in equation.params)
+
+
+def _hides_a_scan(equation: Any) -> bool:
+    if equation.primitive.name not in _CALLS + _REMATS:
+        return equation.primitive.name == "scan"
+    return any(map(_hides_a_scan, _body(equation).eqns))
+
+
+def _alone(equation: Any, within: Any) -> Any:
+    inputs = [core.Var(atom.aval) for atom in equation.invars]
+    outputs = [core.Var(var.aval) for var in equation.outvars]
+    return within.replace(
+        constvars=[],
+        invars=inputs,
+        outvars=outputs,
+        eqns=[equation.replace(invars=inputs, outvars=outputs)],
+        effects=equation.effects,
+    )

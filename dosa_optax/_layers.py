@@ -1,0 +1,68 @@
+"""Marking a stage's function of one tensor, so that `value_and_step` can run it on one layer."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend import core
+from jax.interpreters import mlir
+
+_marking = jax.make_user_context(False)
+per_tensor_p = core.Primitive("dosa_per_tensor")
+per_tensor_p.multiple_results = True
+per_tensor_p.def_abstract_eval(lambda *_, call: call.results)
+# For one inside a wrapper's control flow, where it stays whole.
+mlir.register_lowering(per_tensor_p, mlir.lower_fun(lambda *leaves, call: call(None, *leaves)))
+
+# (the layer, or None for the whole tensor, *Operands) -> results
+PerTensorFunction = Callable[[Any, Any, Any, Any], Any]
+
+
+class Operands(NamedTuple):
+    """Trees of arrays, by what a layer needs of them.
+
+    Attributes:
+      own: in a stack, they have its first axis or broadcast along it. So do the results, except
+        for scalars, which add up over the layers.
+      shared: every layer reads all of these.
+      pooled: tensors write their own parts of these, in any order. They end the results too.
+    """
+
+    own: Any
+    shared: Any = None
+    pooled: Any = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Call:
+    """`why_whole` is the reason that `function` cannot take a single layer, if there is one."""
+
+    function: PerTensorFunction
+    structure: Any
+    results: list[Any]
+    why_whole: str | None
+
+    def __call__(self, layer: jax.Array | None, *leaves: Any) -> list[jax.Array]:
+        return jax.tree.leaves(self.function(layer, *self.structure.unflatten(leaves)))
+
+    @property
+    def counts(self) -> Operands:
+        """How many arrays there are of each kind."""
+        return Operands(*(child.num_leaves for child in self.structure.children()))
+
+
+def marking() -> Any:
+    """In this context, `per_tensor` is traced as one equation."""
+    return _marking(True)
+
+
+def per_tensor(function: PerTensorFunction, operands: Operands, why_whole: str | None) -> Any:
+    """`function(None, *operands)`."""
+    if not _marking.value:
+        return function(None, *operands)
+    leaves, structure = jax.tree.flatten(operands)
+    whole = jax.make_jaxpr(lambda operands: function(None, *operands), return_shape=True)
+    jaxpr, shapes = whole(operands)
+    call = Call(function, structure, jaxpr.out_avals, why_whole)
+    return jax.tree.structure(shapes).unflatten(per_tensor_p.bind(*leaves, call=call))
