@@ -7,7 +7,7 @@ import jax
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from dosa_optax._checks import require_number, require_options
+from dosa_optax._checks import as_options, require_number
 from dosa_optax._division import Division, Request
 from dosa_optax._options import Mask, Pins, Promotion, Sharding, Sketch
 from dosa_optax._stages.anchor import factored_anchor
@@ -86,7 +86,8 @@ def scale_by_dosa(
       >>> float(dosa.metrics(state)["share_of_adamw"]) <= 0.1
       True
     """
-    require_options("promotion", promotion, Promotion)
+    promotion = as_options("promotion", promotion, Promotion)
+    sketch, pins = as_options("sketch", sketch, Sketch), as_options("pins", pins, Pins)
     if isinstance(b1, int | float) and b1 == 0 and momentum in ("auto", None):
         promotion = _without_momentum(promotion or Promotion())
     hints, allowance = Hints(stacked, pins, sharding), Budget.parse(budget)
@@ -96,8 +97,11 @@ def scale_by_dosa(
 
     def stages(division: Division) -> optax.GradientTransformationExtraArgs:
         shared: dict[str, Any] = {"stacked": stacked, "pins": division.pins, "sharding": sharding}
-        first = shared | {"momentum": division.momentum, "nesterov": nesterov}
-        late = shared | {"momentum": division.momentum, "clipping_threshold": clipping_threshold}
+        first: dict[str, Any] = shared | {"momentum": division.momentum, "nesterov": nesterov}
+        late: dict[str, Any] = shared | {
+            "momentum": division.momentum,
+            "clipping_threshold": clipping_threshold,
+        }
         sketches = (
             {"widths": widths, "sketch": request.sketch_options} if division.sketch_bytes else {}
         )

@@ -1,12 +1,15 @@
 """Argument checks whose errors name the argument and the remedy."""
 
+import inspect
 import math
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+T = TypeVar("T")
 
 
 def require_static(name: str, value: Any) -> None:
@@ -53,9 +56,19 @@ def require_decay(name: str, value: Any) -> None:
     require_number(name, value, "[0, 1]" if rounded else "[0, 1)")
 
 
-def require_options(name: str, value: Any, kind: type) -> None:
+def as_options(name: str, value: Any, kind: type[T]) -> T | None:
+    """A group of options, which a configuration file may give as a mapping."""
+    if isinstance(value, Mapping):
+        fields = inspect.signature(kind).parameters
+        if unknown := [key for key in value if key not in fields]:
+            raise TypeError(f"`{name}` has no option {unknown[0]!r}. Choose from {list(fields)}.")
+        return kind(**value)
     if value is not None and not isinstance(value, kind):
-        raise TypeError(f"`{name}` must be a dosa.{kind.__name__}(...) or None; got {value!r}.")
+        raise TypeError(
+            f"`{name}` must be a dosa.{kind.__name__}(...), a mapping of its fields or None; got "
+            f"{value!r}."
+        )
+    return value
 
 
 def float_dtype_name(name: str, dtype: Any) -> str:

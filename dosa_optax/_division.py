@@ -1,12 +1,13 @@
 """Dividing one budget among the four stages."""
 
 import dataclasses
+import warnings
 from typing import Any, NamedTuple
 
 import jax
 from jax.typing import DTypeLike
 
-from dosa_optax._checks import require_choice, require_options
+from dosa_optax._checks import require_choice
 from dosa_optax._maths.momentum import FORMATS
 from dosa_optax._options import Pins, Promotion, Sketch
 from dosa_optax._promotion.rules import Rules
@@ -22,6 +23,7 @@ from dosa_optax._storage.trees import resolve_mask
 _DENSE_SHARE = 0.8
 # Format 1's headers were longer by this. A budget must give the sketch widths that it gave then.
 _FORMAT_1_HEADERS = 9
+_LEAST_WORTH_A_WARNING = 2**20
 
 
 class Division(NamedTuple):
@@ -50,7 +52,6 @@ class Request:
 
     def __post_init__(self) -> None:
         require_choice("momentum", self.momentum, ("auto", None, *FORMATS))
-        require_options("sketch", self.sketch, Sketch)
         check_sketch_options(self.widths, self.sketch_options)
         if not self.reads_sketches and (self.widths is not None or self.sketch is not None):
             raise ValueError(
@@ -118,6 +119,8 @@ class Request:
         floor = self._least_bytes(layout, None)
         if floor > limit:
             self._refuse_unless_floor(params, floor, limit)
+            if limit and floor > max(2 * limit, _LEAST_WORTH_A_WARNING):
+                _warn_of_floor(layout, floor)
         momentum = self._choose_momentum(layout, floor, limit)
         spare = max(limit - self._least_bytes(layout, momentum), 0)
         sketch_bytes = 0
@@ -182,3 +185,14 @@ class Request:
             )
         if self.widths is not None and not isinstance(self.widths, str):
             raise ValueError("`budget` leaves nothing for these `widths`. Raise it or drop them.")
+
+
+def _warn_of_floor(layout: Layout, floor: int) -> None:
+    share = floor / (ADAMW_BYTES * layout.parameters)
+    message = f"The floor is {share:.1%} of AdamW's state, far above `budget`."
+    if largest := sorted(layout.exact, key=lambda tensor: -tensor.size)[:3]:
+        names = ", ".join(repr(tensor.name) for tensor in largest)
+        message += f" The largest tensors that keep AdamW's state are {names}."
+    if any(tensor.matrix.stacked for tensor in largest):
+        message += " `stacked` makes vectors of a matrix's rows: mark only the real stacks."
+    warnings.warn(message, stacklevel=4)

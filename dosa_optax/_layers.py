@@ -65,4 +65,4 @@ def per_tensor(function: PerTensorFunction, operands: Operands, why_whole: str |
     whole = jax.make_jaxpr(lambda operands: function(None, *operands), return_shape=True)
     jaxpr, shapes = whole(operands)
     call = Call(function, structure, jaxpr.out_avals, why_whole)
-    return jax.tree.structure(shapes).unflatten(per_tensor_p.bind(*leaves, call=call))
+    return jax.tree.unflatten(jax.tree.structure(shapes), per_tensor_p.bind(*leaves, call=call))

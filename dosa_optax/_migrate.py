@@ -4,6 +4,7 @@ import warnings
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -59,7 +60,7 @@ def migrate(saved: Any, optimizer: optax.GradientTransformation, params: Any) ->
                 new.append(reader.take(jax.tree_util.keystr(path), *node.shape, dtype=node.dtype))
     if reader.peek() is not None:
         refuse("it has more arrays than the wrappers of `optimizer` keep")
-    return jax.tree.map(_placed_like, treedef.unflatten(new), fresh)
+    return jax.tree.map(_placed_like, jax.tree.unflatten(treedef, new), fresh)
 
 
 def _blank(leaf: jax.Array) -> np.ndarray:
@@ -127,7 +128,9 @@ def _carry_sketches(saved: Saved, state: SketchState, known: dict[int, Known]) -
     old = {k: (each, saved.sketches["v"][k].shape[-1]) for k, each in stripings.items()}
     indices = range(len(blueprint.layout.tensors))
     if old == {k: (each.striping, each.width) for k, each in blueprint.sketchers.items()}:
-        kept = {m: PerTensor(map(x.get, indices)) for m, x in saved.sketches.items()}
+        kept: dict[str, Any] = {
+            m: PerTensor(map(x.get, indices)) for m, x in saved.sketches.items()
+        }
         return jax.tree.map(lambda new, old: old.reshape(new.shape), state, state._replace(**kept))
     if old:
         widths = {
@@ -155,7 +158,9 @@ def _carry_pool(
         )
         nbytes = np.stack(list(by_moment), axis=1)
         planes, dropped = _fit(nbytes, state)
-        state = state._replace(ledger=pool.reassign(state.ledger, planes, blueprint.pages))
+        state = state._replace(
+            ledger=pool.reassign(state.ledger, jnp.asarray(planes), blueprint.pages)
+        )
         state = jax.jit(_transfer.fill_pool)(state, known)
         if saved.pool.counters:
             names = "rounds", "promotions", "evictions"

@@ -9,7 +9,9 @@ from dosa_optax._maths.sketch import Backend
 from dosa_optax._maths.tiers import TIERS
 
 # A tree with the parameters' structure, a prefix of one, or a function from parameters to one.
+# A mask of booleans may also be patterns of names.
 Mask = Any
+_MOST_STRIPES = 2**16
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -70,7 +72,7 @@ class Sharding:
     def __post_init__(self) -> None:
         counts = self.stripes.values() if isinstance(self.stripes, Mapping) else [self.stripes]
         for count in counts:
-            require_integer("Sharding.stripes", count, 1)
+            require_integer("Sharding.stripes", count, 1, _MOST_STRIPES)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

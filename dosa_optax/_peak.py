@@ -137,7 +137,9 @@ def _peak(sharding: Any, params: Any, args: Any, step: Any, state: Any, gradient
     arrays = {k: leaf for k, leaf in enumerate(leaves) if hasattr(leaf, "shape")}
 
     def call(params: Any, state: Any, arrays: dict[int, Any]) -> Any:
-        return step(params, state, *treedef.unflatten(map(arrays.get, range(len(leaves)), leaves)))
+        return step(
+            params, state, *jax.tree.unflatten(treedef, map(arrays.get, range(len(leaves)), leaves))
+        )
 
     lowered = jax.jit(call, donate_argnums=(0, 1)).lower(
         *jax.tree.map(placed, (params, state, arrays))

@@ -1,5 +1,7 @@
 """What a running optimizer has decided: as scalars for a logger, and as a table."""
 
+import collections
+import re
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +13,8 @@ from dosa_optax._states import Stages, find
 from dosa_optax._storage.budget import ADAMW_BYTES, format_bytes
 from dosa_optax._storage.trees import named_leaves
 from dosa_optax._tables import format_table
+
+_SCREENFUL = 24
 
 
 def metrics(state: Any) -> dict[str, jax.Array]:
@@ -112,12 +116,13 @@ class Report(str):
         return str(self)
 
 
-def report(state: Any, params: Any = None) -> Report:
+def report(state: Any, params: Any = None, *, full: bool = False) -> Report:
     """A table of what is promoted, with scores and radii. Call it outside `jit`.
 
     Args:
       state: any optimizer state that contains DOSA's.
       params: the parameters; with them the table also counts those that DOSA does not handle.
+      full: list every promotion. Otherwise a long table adds up tensors that differ by a number.
 
     Examples:
       >>> import dosa_optax as dosa, jax.numpy as jnp
@@ -153,7 +158,7 @@ def report(state: Any, params: Any = None) -> Report:
     elif compressed:
         lines[-1] += " The budget leaves no pool."
     if rows:
-        lines.append(_promoted_table(rows))
+        lines.append(_promoted_table(rows, full))
     if not values["finite"]:
         lines.append(
             f"{values['not_finite']} gradient elements were not finite, and counted as zero."
@@ -198,7 +203,7 @@ def _pinned(stages: Stages) -> list[Holding]:
     ]
 
 
-def _promoted_table(rows: list[Holding]) -> str:
+def _promoted_table(rows: list[Holding], full: bool) -> str:
     def cells(row: Holding) -> list[str]:
         evidence = [f"{row.score:.3g}", f"{row.score - row.lower:.3g}"]
         verdict = {None: "empirical", True: "certified", False: "not certified"}[row.certified]
@@ -212,10 +217,33 @@ def _promoted_table(rows: list[Holding]) -> str:
         ]
 
     header = ["promoted", "tier", "held", "bytes", "score", "radius", "decision"]
-    if promoted := [row for row in rows if row.held]:
+    promoted = [row for row in rows if row.held]
+    if len(promoted) > _SCREENFUL and not full:
+        return _table_by_kind(rows)
+    if promoted:
         return format_table(header, [cells(row) for row in promoted])
     best = max(rows, key=lambda row: row.lower)
     return (
         f"Nothing is promoted. The best bound is {best.candidate} ({best.tier}): score "
         f"{best.score:.3g}, radius {best.score - best.lower:.3g}."
     )
+
+
+def _table_by_kind(rows: list[Holding]) -> str:
+    kinds = collections.defaultdict(list)
+    for row in rows:
+        kinds[re.sub(r"\d+", "*", row.candidate), row.tier].append(row)
+    sizes = {kind: sum(row.nbytes for row in group) for kind, group in kinds.items()}
+    held = sorted(filter(sizes.get, kinds), key=lambda kind: -sizes[kind])
+    cells = [
+        [
+            name,
+            describe(tier),
+            f"{sum(row.held > 0 for row in kinds[name, tier])} of {len(kinds[name, tier])}",
+            format_bytes(sizes[name, tier]),
+        ]
+        for name, tier in held[:_SCREENFUL]
+    ]
+    more = f"{len(held) - _SCREENFUL} smaller kinds are left out. " * (len(held) > _SCREENFUL)
+    table = format_table(["promoted", "tier", "candidates", "bytes"], cells)
+    return f"{table}\n{more}`full=True` lists each candidate with its score."

@@ -124,6 +124,6 @@ def state_shardings(state: Any, mesh: Mesh) -> Any:
             return NamedSharding(mesh, PartitionSpec())
         slots = jax.tree.leaves(node.blueprint.slots)
         shardings = (placement.sharding_on(mesh, slot.spec, slot.shape) for slot in slots)
-        return jax.tree.structure(node).unflatten(shardings)
+        return jax.tree.unflatten(jax.tree.structure(node), shardings)
 
     return jax.tree.map(of, state, is_leaf=is_stage)

@@ -158,7 +158,7 @@ def read_pool(state: SelectState, known: dict[int, Known]) -> dict[int, Known]:
             whole = tiles.put(tiling.split(before), values).reshape(before.shape)
             pooled_age = tiling.spread(ledger.age[window, moment])
             found += [jnp.where(pooled_age > 0, whole, before), jnp.maximum(pooled_age, age)]
-        known[member.tensor.index] = Known(*found[::2], *found[1::2], old.oscillating)
+        known[member.tensor.index] = Known._make([*found[::2], *found[1::2], old.oscillating])
     return known
 
 

@@ -142,3 +142,27 @@ def test_lora_pays_only_for_its_adapters():
     fit_nnx(model, trainer, wrt=nnx.LoRAParam)
     np.testing.assert_array_equal(model.kernel[...], frozen)
     assert state_bytes(trainer.opt_state) <= 0.3 * 8 * 16 * (256 + 512)
+
+
+@pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
+@pytest.mark.parametrize("library", ["linen", "nnx"])
+def test_the_usual_recipes_shard_the_state_unaided(library):
+    mesh = jax.make_mesh((8,), ("d",), (jax.sharding.AxisType.Auto,))
+    tx = dosa.dosa(1e-3, budget="25%")
+
+    def linen():
+        dense = nn.Dense(2048, kernel_init=nn.with_partitioning(nn.initializers.zeros, ("d", None)))
+        return tx.init(dense.init(jax.random.key(0), jnp.ones((1, 1024))))
+
+    def with_nnx():
+        init = nnx.with_partitioning(nnx.initializers.zeros, ("d", None))
+        model = nnx.Linear(1024, 2048, kernel_init=init, rngs=nnx.Rngs(0))
+        return nnx.state(nnx.Optimizer(model, tx, wrt=nnx.Param))
+
+    with jax.set_mesh(mesh):
+        init = linen if library == "linen" else with_nnx
+        recipe = nn.get_sharding if library == "linen" else nnx.get_named_sharding
+        state = jax.jit(init, out_shardings=recipe(jax.eval_shape(init), mesh))()
+    leaves = jax.tree.leaves(state)
+    on_one = sum(leaf.addressable_data(0).nbytes for leaf in leaves)
+    assert on_one < 1.25 / 8 * sum(leaf.nbytes for leaf in leaves)

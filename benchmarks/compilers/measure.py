@@ -79,8 +79,8 @@ def _gradients(params: Any, seed: jax.Array, shardings: Any) -> Any:
     leaves, treedef = jax.tree.flatten(params)
     with jax.named_scope(_BACKWARD):
         # They differ, or XLA would merge those of equal shape.
-        grads = treedef.unflatten(
-            jnp.full(p.shape, seed + k, p.dtype) for k, p in enumerate(leaves)
+        grads = jax.tree.unflatten(
+            treedef, (jnp.full(p.shape, seed + k, p.dtype) for k, p in enumerate(leaves))
         )
         return jax.lax.optimization_barrier(jax.lax.with_sharding_constraint(grads, shardings))
 

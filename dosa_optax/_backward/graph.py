@@ -200,7 +200,7 @@ def trace(function: Callable[..., Any], *like: Any) -> Callable[..., Any]:
 
     def add(graph: Graph, *arguments: Any) -> Any:
         values = graph.inline(closed, jax.tree.leaves(arguments))
-        return jax.tree.structure(results).unflatten(values)
+        return jax.tree.unflatten(jax.tree.structure(results), values)
 
     return add
 

@@ -36,7 +36,9 @@ def split(arguments: Any, count: int) -> tuple[list[jax.Array], Callable[[Any], 
 
     def join(arrays: Any) -> Any:
         own = dict(zip(stacks, arrays, strict=True))
-        return treedef.unflatten(own.get(index, leaf) for index, (_, leaf) in enumerate(paths))
+        return jax.tree.unflatten(
+            treedef, (own.get(index, leaf) for index, (_, leaf) in enumerate(paths))
+        )
 
     return list(stacks.values()), join
 
@@ -55,7 +57,7 @@ def mean_and_stack(
 
     one = jax.jit(call)
     traced = one.trace(jax.tree.map(lambda x: x[0], stacks))
-    shapes = jax.tree.structure(traced.out_info).unflatten(traced.jaxpr.out_avals)[0]
+    shapes = jax.tree.unflatten(jax.tree.structure(traced.out_info), traced.jaxpr.out_avals)[0]
 
     def add(totals: Any, own: list[Any]) -> tuple[Any, Any]:
         terms, others = one(own)

@@ -146,7 +146,8 @@ def schedule(
     of_tensor = collections.defaultdict(list)
     for node in later:
         of_tensor[bits[node.outputs[0]]].append(node)
-    ready, due = backward.ready_after(later), collections.defaultdict(list)
+    ready = backward.ready_after(later)
+    due: dict[int, list[Node]] = collections.defaultdict(list)
     for index, (param, gradient) in enumerate(zip(params, gradients, strict=True)):
         if gradient and why_whole[index] and not _is_vector(param.shape):
             due[max(ready[gradient], backward.last_read.get(param, -1))] += of_tensor[1 << index]

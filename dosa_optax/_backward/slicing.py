@@ -41,7 +41,8 @@ def input_axes(node: Node, axis: int) -> Axes | None:
     if node.name == "reshape" and node.params["dimensions"] is None:
         old = node.inputs[0].shape
         aligned = (a for a in range(len(old)) if math.prod(old[:a]) == math.prod(shape[:axis]))
-        return next(([a] for a in aligned if old[a] == shape[axis]), None)
+        found = next((a for a in aligned if old[a] == shape[axis]), None)
+        return None if found is None else [found]
     return None
 
 

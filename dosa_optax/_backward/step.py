@@ -72,7 +72,9 @@ class Step:
         reasons = [self._why_ordinary(state)] * len(jax.tree.leaves(params))
 
         def look(arrays: dict[int, Any]) -> None:
-            params, state, *rest = treedef.unflatten(map(arrays.get, range(len(leaves)), leaves))
+            params, state, *rest = jax.tree.unflatten(
+                treedef, map(arrays.get, range(len(leaves)), leaves)
+            )
             batch = microbatches.split(tuple(rest), self.microbatches)
             reasons[:] = self._program(params, state, *batch).schedule.why_whole
 
@@ -114,7 +116,7 @@ class Step:
         if self.max_norm is not None:
             leaves, treedef = jax.tree.flatten(grads)
             leaves, norm = clipping.clip(leaves, [None] * len(leaves), self.max_norm, state)
-            grads, state = treedef.unflatten(leaves), clipping.with_norm(state, norm)
+            grads, state = jax.tree.unflatten(treedef, leaves), clipping.with_norm(state, norm)
         updates, new_state = self.tx.update(grads, state, params)
         return results, (self._apply(params, updates, state, results[0]), new_state)
 
@@ -145,7 +147,7 @@ class Step:
             leaves = list(
                 map(dict(zip(used, clipped, strict=True)).get, range(len(leaves)), leaves)
             )
-        updates, new_state = update(whole, treedef.unflatten(leaves), state, params)
+        updates, new_state = update(whole, jax.tree.unflatten(treedef, leaves), state, params)
         if self.max_norm is not None:
             new_state = whole.add(clipping.with_norm, new_state, norm)
         new = whole.add(self._apply, params, updates, state, results[0]), new_state
@@ -244,4 +246,4 @@ def _execute(program: _Program) -> tuple[Any, Any]:
     replaces = {a: b for a, b in pairs if (a.shape, a.aval.dtype) == (b.shape, b.aval.dtype)}
     execution = Execution(program.backward, program.schedule, program.batch, replaces)
     results, new = execution.run(results, new)
-    return of_results.unflatten(results), of_new.unflatten(new)
+    return jax.tree.unflatten(of_results, results), jax.tree.unflatten(of_new, new)

@@ -47,7 +47,7 @@ def fill(priority: jax.Array, count: jax.Array, cost: jax.Array, capacity: Array
     cost, asked = cost[order], jnp.where(priority > 0, count, 0)[order]
 
     def room(granted: jax.Array) -> jax.Array:
-        return capacity - jnp.sum(granted * cost, dtype=jnp.int32)
+        return jnp.subtract(capacity, jnp.sum(granted * cost, dtype=jnp.int32))
 
     def waiting(granted: jax.Array) -> jax.Array:
         return jnp.where(cost <= room(granted), asked - granted, 0)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
 from dosa_optax._maths.numerics import ratio
 
@@ -60,7 +60,7 @@ def encode(values: jax.Array, nbytes: int, peak: jax.Array, noise: jax.Array) ->
     return words + (noise * 2**16).astype(jnp.int32).astype(jnp.uint32) if nbytes == 2 else words
 
 
-def decode(planes: list[jax.Array], nbytes: ArrayLike, peak: jax.Array | None) -> jax.Array:
+def decode(planes: list[jax.Array], nbytes: jax.Array | int, peak: jax.Array | None) -> jax.Array:
     """Float32 from the highest `nbytes` of these planes. `peak` is None if none can be int8."""
     bits = 8 * planes[0].dtype.itemsize
     first, *rest = (p.astype(jnp.uint32) << 32 - bits * (k + 1) for k, p in enumerate(planes))

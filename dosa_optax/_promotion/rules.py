@@ -3,7 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
-from dosa_optax._checks import require_choice, require_options
+from dosa_optax._checks import require_choice
 from dosa_optax._maths.tiers import TIERS, V
 from dosa_optax._options import Promotion
 
@@ -43,7 +43,6 @@ class Rules:
 
     @classmethod
     def resolve(cls, promotion: Promotion | None, radius: str) -> "Rules":
-        require_options("promotion", promotion, Promotion)
         require_choice("radius", radius, ("empirical", "paper"))
         given = promotion or Promotion()
         wants_eq_1 = {

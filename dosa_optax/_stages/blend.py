@@ -6,6 +6,7 @@ import warnings
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.typing import ArrayLike, DTypeLike
@@ -146,7 +147,11 @@ def anchored_blend(
         _check_earlier_stages(received.settings, handoff, blueprint)
         given = alpha(handoff.anchor.count - 1) if callable(alpha) else alpha
         shared = update.Step(
-            handoff.anchor.count, handoff.hyper, *map(scalar, (*thresholds, floor))
+            handoff.anchor.count,
+            handoff.hyper,
+            scalar(thresholds[0]),
+            scalar(thresholds[1]),
+            jnp.float32(floor),
         )
         step = functools.partial(_step, nesterov=received.settings.nesterov)
         inputs = handoff, scalar(None if isinstance(given, str) else given), shared
@@ -198,7 +203,9 @@ def _step(
         k = tensor.index
         dense = blueprint.dense.get(k)
         patch, patched = (handoff.patches or {}).get(k, (None, None))
-        own = update.Own(handoff.sources[k], handoff.energies[k], patched, dense and stored[k])
+        own = update.Own(
+            handoff.sources[k], handoff.energies[k], patched, stored[k] if dense else None
+        )
         updates[k], momentum = per_tensor(
             functools.partial(update.compressed, tensor.matrix, dense, nesterov),
             Operands(own, (patch, blends.get(k), salt, shared)),

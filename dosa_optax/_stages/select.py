@@ -60,6 +60,7 @@ def lcb_select(
       >>> int(dosa.metrics(tx.init(jnp.ones((256, 256))))["pages"])
       118
     """
+    promotion = _checks.as_options("promotion", promotion, Promotion)
     allowance, rules = Budget.parse(budget), Rules.resolve(promotion, radius)
     _checks.require_choice("momentum", momentum, (*FORMATS, None))
     threshold, _ = _checks.clipping_thresholds(clipping_threshold)

@@ -129,7 +129,7 @@ class SketchBlueprint(Blueprint):
 
     def tensor_slot(self, tensor: Tensor) -> Slot | None:
         sketcher = self.sketchers.get(tensor.index)
-        return sketcher and Slot(sketcher.shape, spec=self.layout.stripe_axes)
+        return Slot(sketcher.shape, spec=self.layout.stripe_axes) if sketcher else None
 
     def design(self) -> SketchState:
         sketches = PerTensor(map(self.tensor_slot, self.layout.tensors)) if self.in_use else None
@@ -211,7 +211,7 @@ def sketch_moments(
       >>> state.m.size, state.v.size
       (100, 100)
     """
-    _checks.require_options("sketch", sketch, Sketch)
+    sketch = _checks.as_options("sketch", sketch, Sketch)
     allowance, options = Budget.parse(budget), sketch or Sketch()
     check_sketch_options(widths, options)
     hints = Hints(stacked, pins, sharding)

@@ -7,7 +7,7 @@ import hashlib
 import importlib
 import json
 import math
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -81,7 +81,7 @@ class Blueprint:
         jax.tree_util.register_static(cls)
 
     def __post_init__(self) -> None:
-        _teach_flax_to_skip(type(self))
+        _teach_flax_to_skip(cast(type, type(self)))
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         vars(self).update(fields)

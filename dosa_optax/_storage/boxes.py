@@ -23,7 +23,7 @@ def axis_names(node: Any) -> Any:
 
 def boxed_like(box: Any, array: jax.Array, names: tuple[Any, ...]) -> Any:
     """`array` in a copy of `box` that has other axis names."""
-    copy = jax.tree.structure(box).unflatten([array])
+    copy = jax.tree.unflatten(jax.tree.structure(box), [array])
     if not _is_variable(box):
         return dataclasses.replace(copy, names=names) if hasattr(box, "names") else copy
     for key in _NNX_NAMES:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from dosa_optax._checks import require_options
+from dosa_optax._checks import as_options
 from dosa_optax._maths.matrix import Matrix
 from dosa_optax._maths.momentum import FORMATS
 from dosa_optax._options import Mask, Pins, Sharding, Stacked
@@ -136,7 +136,7 @@ class Layout:
         return [*tensors, self.stripes, self.page_length]
 
     def gradient_leaves(self, grads: Any) -> list[jax.Array]:
-        """The leaves of `grads` with their layers first, checked against the parameters that made this layout."""
+        """The leaves of `grads` with their layers first, checked against this layout."""
         leaves = named_leaves(grads)
         found, expected = [leaf.name for leaf in leaves], [t.name for t in self.tensors]
         if found != expected:
@@ -167,8 +167,8 @@ class Hints:
     sharding: Sharding | None = None
 
     def __post_init__(self) -> None:
-        require_options("pins", self.pins, Pins)
-        require_options("sharding", self.sharding, Sharding)
+        object.__setattr__(self, "pins", as_options("pins", self.pins, Pins))
+        object.__setattr__(self, "sharding", as_options("sharding", self.sharding, Sharding))
 
     def layout(self, params: Any) -> Layout:
         leaves = named_leaves(params)

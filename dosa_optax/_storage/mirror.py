@@ -34,7 +34,7 @@ def mirrored(state: Any, params: Any) -> Any:
                 return jax.tree.map(lambda *pair: in_box(node, *pair), *next(entries))
             return jax.tree.map(lambda _: next(entries)[0], node)
 
-        return treedef.unflatten(map(at, nodes))
+        return jax.tree.unflatten(treedef, map(at, nodes))
 
     def convert(slot: Slot | PerTensor, value: Any) -> Any:
         if isinstance(slot, PerTensor):
@@ -57,13 +57,13 @@ def bare(state: Any) -> Any:
             "them. Restore a checkpoint into a template from the optimizer that saved it; one of "
             "format 1 needs dosa.migrate."
         )
-    return treedef.unflatten(map(_cast, leaves, slots))
+    return jax.tree.unflatten(treedef, map(_cast, leaves, slots))
 
 
 def shaped_like(state: Any, given: Any) -> Any:
     """A bare state in the form and the dtypes that the user handed in."""
     leaves, treedef = jax.tree.flatten(given)
-    return treedef.unflatten(map(_cast, jax.tree.leaves(state), leaves))
+    return jax.tree.unflatten(treedef, map(_cast, jax.tree.leaves(state), leaves))
 
 
 def _cast(array: Any, like: Any) -> Any:

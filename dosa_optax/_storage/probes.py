@@ -63,6 +63,6 @@ def _drawn_axes(shape: tuple[int, ...]) -> int:
 
 def _strata(lengths: np.ndarray, count: int) -> tuple[jax.Array, jax.Array]:
     """Where each stratum starts, and its size."""
-    size, longer = (part[:, None].astype(np.int32) for part in np.divmod(lengths, count))
+    size, longer = (jnp.asarray(part[:, None], jnp.int32) for part in np.divmod(lengths, count))
     index = jnp.arange(count, dtype=jnp.int32)[None]
     return index * size + jnp.minimum(index, longer), size + (index < longer)

@@ -1,5 +1,7 @@
 """Parameter trees as named leaves, with or without Flax's boxes, and masks over them."""
 
+import fnmatch
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -64,6 +66,9 @@ def resolve_mask(name: str, mask: Any, params: Any) -> list[bool]:
     """One boolean per parameter. A mask that selects nothing is taken for a misspelt pattern."""
     if mask is None or mask is False:
         return [False] * len(jax.tree.leaves(params))
+    patterns = [mask] if isinstance(mask, str) else mask
+    if isinstance(patterns, list | tuple) and {type(each) for each in patterns} == {str}:
+        return _matching(name, patterns, [leaf.name for leaf in named_leaves(params)])
     values = per_leaf(name, mask, params)
     for value in values:
         if value is not None and (np.ndim(value) or value not in (True, False)):
@@ -71,6 +76,17 @@ def resolve_mask(name: str, mask: Any, params: Any) -> list[bool]:
     if values and not any(values):
         raise ValueError(f"`{name}` matches no parameter. Correct its pattern, or leave it out.")
     return [bool(value) for value in values]
+
+
+def _matching(name: str, patterns: Sequence[str], names: list[str]) -> list[bool]:
+    found = [[fnmatch.fnmatchcase(each, pattern) for each in names] for pattern in patterns]
+    for pattern, matches in zip(patterns, found, strict=True):
+        if not any(matches):
+            raise ValueError(
+                f"The pattern {pattern!r} of `{name}` matches no parameter. It must match a whole "
+                f"name, such as {names[-1]!r}; `*` stands for any text."
+            )
+    return list(map(any, zip(*found, strict=True)))
 
 
 def spell(path: tuple[Any, ...]) -> Path:
