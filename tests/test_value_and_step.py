@@ -342,3 +342,23 @@ def test_bad_arguments():
         dosa.value_and_step(tied_loss, optax.sgd(1.0), max_norm=1.0)(PARAMS, (), TOKENS[0])
     with pytest.raises(ValueError, match=r"`Stacked\.axis` is 2.*'embed'"):
         dosa.plan(PARAMS, stacked=dosa.Stacked(True, axis=2))
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_dropout_effects_and_injected_rates(microbatches):
+    seen, keys = [], jax.random.split(jax.random.key(0), 3)
+
+    def with_dropout(x, layers):
+        def layer(x, inputs):
+            jax.debug.callback(seen.append, x)
+            return block(x * jax.random.bernoulli(inputs[1], 0.8, (1, 1, 64)), inputs[0])
+
+        return jax.lax.scan(layer, x, (layers, keys))[0]
+
+    tx = optax.chain(
+        optax.inject_hyperparams(dosa.dosa)(0.05, budget="0%", stacked="layers/*"),
+        optax.scale_by_param_block_rms(),
+    )
+    loss = functools.partial(tied_loss, through=with_dropout)
+    assert compare(loss, tx, microbatches=microbatches)[0]["layers/w"] is None
+    assert len(seen) == 3 * len(TOKENS) * (microbatches + 1)

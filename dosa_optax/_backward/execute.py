@@ -164,7 +164,7 @@ class Execution:
         def trip(carry: Any, index: jax.Array) -> tuple[Any, Any]:
             held = dict(zip(carried, carry[1], strict=True))
             layer = slicing.Layer(
-                index, lambda x: held[x] if x in held else self.read(x), self._is_view
+                index, lambda x: held[x] if x in pools else self.read(x), self._is_view
             )
             places = [(self.replaces[x], loop.axes[x]) for x in rewritten]
             slices = _xla.read_first(
