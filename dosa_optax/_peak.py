@@ -123,8 +123,9 @@ def peak_memory(
 
     ours, largest = with_dosa(), None
     if limit is not None:
+        parameters = sum(leaf.size for leaf in jax.tree.leaves(params))
         floor = _nbytes(jax.eval_shape(dosa(_RATE, **options | _FLOOR).init, params))
-        largest = _largest_budget(with_dosa, ours, limit, floor, optax.tree.size(params))
+        largest = _largest_budget(with_dosa, ours, limit, floor, parameters)
     theirs = compiled(ordinary, jax.eval_shape(adamw.init, params), _nbytes(params))
     return Peaks(accelerator or device.device_kind, ours, theirs, limit, largest)
 
