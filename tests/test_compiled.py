@@ -100,14 +100,14 @@ def test_each_accelerators_path_gives_the_cpus_results(platform, options, monkey
     theirs, their_state = run(tx, grads)
     jax.clear_caches()
     found = dosa.metrics(our_state)
-    assert min(found["v_share"], found["pooled_momentum_share"]) > 0.1
+    assert min(found["v_share"], found["pooled_momentum_share"]) > 0.3
     np.testing.assert_array_equal(our_state[2].ledger.pages, their_state[2].ledger.pages)
     differences = np.concatenate(
         [np.ravel(x) for x in jax.tree.leaves(optax.tree.sub(ours, theirs))]
     )
     # A last bit in a sum can flip a rounding, by one level.
     assert np.quantile(np.abs(differences), 0.999) < 1e-5
-    assert np.abs(differences).max() < 0.35 * 0.3 * 2
+    assert np.abs(differences).max() < 0.03
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
