@@ -30,7 +30,7 @@ def migrate(saved: Any, optimizer: optax.GradientTransformation, params: Any) ->
     With `momentum=None` every moment keeps its format. Otherwise pooled momentum becomes dense
     momentum, and as much exact `v` as fits stays in the pool. The probes start afresh. If a pool
     or a sketch cannot take what was saved, a warning says how to keep it. The work is done on
-    the host, which needs room for about 20 bytes a parameter.
+    the host, which holds several float32 arrays as large as the model.
 
     Args:
       saved: the old state: a raw tree (from an Orbax restore without a template, or from
