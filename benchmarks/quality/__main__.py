@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from typing import Literal
 
 import tyro
 
@@ -9,7 +10,7 @@ from benchmarks.quality import summary
 from benchmarks.quality.optimizers import contenders
 from benchmarks.quality.records import RunLog
 from benchmarks.quality.tuning import tune_then_repeat
-from benchmarks.quality.workloads import Data, load_workload
+from benchmarks.quality.workloads import PRESETS, Data, load_workload
 from examples.cli import InputError
 
 RESULTS = Path(__file__).parents[1] / "results"
@@ -20,21 +21,23 @@ def _log(results: Path, workload: str) -> RunLog:
 
 
 def run(
-    workloads: tuple[str, ...],
-    data: tyro.conf.OmitArgPrefixes[Data],
+    workloads: tuple[str, ...] = (),
+    data: tyro.conf.OmitArgPrefixes[Data] = Data(),  # noqa: B008
     optimizers: tuple[str, ...] = (),
     results: Path = RESULTS,
     redo: bool = False,
+    preset: Literal["cpu", "gpu"] = "cpu",
 ) -> None:
-    """Tunes each optimizer's learning rate, then trains three seeds at the best.
+    """Tunes each optimizer's learning rate, then trains every seed at the best.
 
     Args:
-        workloads: Names from workloads.py.
+        workloads: Names from workloads.py. The default is those of --preset.
         optimizers: Names from optimizers.py. The default is all of them.
         results: The folder of recorded runs.
         redo: Delete these optimizers' recorded runs first. Use it after changing one.
+        preset: The nine workloads that two cores can run, or two larger ones for one GPU.
     """
-    for workload in [load_workload(name, data) for name in workloads]:
+    for workload in [load_workload(name, data) for name in workloads or PRESETS[preset]]:
         known, log = contenders(workload), _log(results, workload.name)
         if unknown := [name for name in optimizers if name not in known]:
             raise InputError(f"Unknown optimizer {unknown[0]}. Choose from {', '.join(known)}.")

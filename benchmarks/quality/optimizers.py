@@ -4,53 +4,18 @@ import random
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import optax
 
 import dosa_optax as dosa
+from benchmarks.quality import peers
+from benchmarks.quality.peers import WEIGHT_DECAY, adafactor, adamw
 from benchmarks.quality.training import Factory, Workload
-
-WEIGHT_DECAY = 1e-4
 
 
 class Contender(NamedTuple):
     factory: Factory
     rate_scale: float = 1.0
     """Where its search starts, as a multiple of the workload's `rate_guess`."""
-
-
-def adamw(b1: float = 0.9) -> Factory:
-    return lambda rate, shapes: optax.adamw(rate, b1=b1, weight_decay=WEIGHT_DECAY)
-
-
-def adafactor(*, parameter_scale: bool, momentum: float | None = None) -> Factory:
-    def factory(rate: optax.Schedule, shapes: Any) -> optax.GradientTransformation:
-        # Adafactor's own weight decay ignores the rate. Applying both outside it gives AdamW's.
-        descent = optax.adafactor(
-            min_dim_size_to_factor=2,
-            multiply_by_parameter_scale=parameter_scale,
-            momentum=momentum,
-            dtype_momentum=jnp.bfloat16,
-        )
-        return optax.chain(
-            descent,
-            optax.add_decayed_weights(-WEIGHT_DECAY),
-            optax.scale_by_learning_rate(rate, flip_sign=False),
-        )
-
-    return factory
-
-
-def lion(rate: optax.Schedule, shapes: Any) -> optax.GradientTransformation:
-    return optax.lion(rate, weight_decay=WEIGHT_DECAY)
-
-
-def galore(rate: optax.Schedule, shapes: Any) -> optax.GradientTransformation:
-    """A quarter of the largest matrix's rank, with projectors renewed often for short runs."""
-    largest = max(jax.tree.leaves(shapes), key=lambda shape: shape.size)
-    rank = min(largest.shape) // 4
-    return optax.contrib.galore(rate, rank=rank, update_proj_gap=50, weight_decay=WEIGHT_DECAY)
 
 
 def dosa_at(budget: str, **options: Any) -> Factory:
@@ -100,8 +65,11 @@ def contenders(workload: Workload) -> dict[str, Contender]:
         "adafactor-scaled-momentum": Contender(
             adafactor(parameter_scale=True, momentum=0.9), rate_scale=16
         ),
-        "lion": Contender(lion, rate_scale=1 / 4),
-        "galore": Contender(galore, rate_scale=2),
+        "lion": Contender(peers.lion, rate_scale=1 / 4),
+        "galore": Contender(peers.galore(), rate_scale=2),
+        "galore-10": Contender(peers.galore(0.1), rate_scale=4),
+        "muon": Contender(peers.muon(workload), rate_scale=2),
+        "scale": Contender(peers.scale(workload)),
         **{f"dosa-{share}": Contender(dosa_at(f"{share}%")) for share in (0, 5, 10, 25, 50, 100)},
         "dosa-10-scaled": Contender(dosa_scaled, rate_scale=16),
         "fixed-output-first": Contender(

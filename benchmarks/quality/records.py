@@ -12,7 +12,7 @@ from typing import IO
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """`loss` is the held-out loss, infinite if training diverged. `setup` is `Workload.setup`."""
+    """`loss` is held out, and infinite after divergence. `setup` and `seeds` are the workload's."""
 
     workload: str
     optimizer: str
@@ -22,6 +22,7 @@ class Run:
     state_bytes: int
     seconds: float
     setup: str
+    seeds: int = 3
 
     def to_json(self) -> str:
         # JSON has no infinity.

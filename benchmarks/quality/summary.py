@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from matplotlib.figure import Figure
 
 from benchmarks.quality.records import Run
-from benchmarks.quality.tuning import SEEDS, TUNING_SEED
+from benchmarks.quality.tuning import TUNING_SEED
 
 MOMENTUM_FREE_ADAFACTORS = ("adafactor", "adafactor-scaled")
 SIGNIFICANT_ERRORS = 3
@@ -23,6 +23,7 @@ class Outcome(NamedTuple):
     state_bytes: int
     mean: float
     deviation: float
+    seeds: int = 3
 
 
 def outcomes(runs: Sequence[Run]) -> dict[str, Outcome]:
@@ -32,18 +33,19 @@ def outcomes(runs: Sequence[Run]) -> dict[str, Outcome]:
         own = {(run.rate, run.seed): run for run in runs if run.optimizer == optimizer}
         grid = {rate: run.loss for (rate, seed), run in own.items() if seed == TUNING_SEED}
         rate = min(sorted(grid), key=grid.__getitem__)
-        if {rate / 2, rate * 2} <= grid.keys() and all((rate, seed) in own for seed in SEEDS):
-            losses = [own[rate, seed].loss for seed in SEEDS]
+        seeds = range(own[rate, TUNING_SEED].seeds)
+        if {rate / 2, rate * 2} <= grid.keys() and all((rate, seed) in own for seed in seeds):
+            losses = [own[rate, seed].loss for seed in seeds]
             mean = statistics.fmean(losses)
-            deviation = statistics.stdev(losses) if math.isfinite(mean) else math.nan
+            deviation = statistics.stdev(losses) if math.isfinite(mean) and seeds[1:] else math.nan
             size = own[rate, TUNING_SEED].state_bytes
-            finished.append(Outcome(optimizer, rate, size, mean, deviation))
+            finished.append(Outcome(optimizer, rate, size, mean, deviation, len(seeds)))
     return {each.optimizer: each for each in sorted(finished, key=lambda each: each.state_bytes)}
 
 
 def errors_behind(outcome: Outcome, reference: Outcome) -> float:
     """How far `outcome`'s loss lies above `reference`'s, in standard errors of the difference."""
-    error = math.hypot(outcome.deviation, reference.deviation) / math.sqrt(len(SEEDS))
+    error = math.hypot(outcome.deviation, reference.deviation) / math.sqrt(outcome.seeds)
     return (outcome.mean - reference.mean) / error if error else math.nan
 
 
@@ -89,7 +91,7 @@ def plot(by_workload: Mapping[str, Mapping[str, Outcome]], path: Path) -> None:
             series.append((name, style, [results[name]] if name in results else []))
         for label, style, points in series:
             if points:
-                _, _, sizes, means, deviations = zip(*points, strict=True)
+                _, _, sizes, means, deviations, _ = zip(*points, strict=True)
                 legend[label] = axes.errorbar(sizes, means, deviations, fmt=style, capsize=2)
     figure.legend(legend.values(), legend, loc="outside lower center", ncols=2 * columns)
     path.parent.mkdir(parents=True, exist_ok=True)

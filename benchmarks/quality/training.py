@@ -34,10 +34,19 @@ class Workload:
     steps: int
     rate_guess: float = 0.002
     output_layer: str = "head"
+    seeds: int = 3
 
     @functools.cached_property
     def shapes(self) -> Any:
         return jax.eval_shape(self.init, jax.random.key(0))
+
+    @functools.cached_property
+    def hidden(self) -> Any:
+        """A mask of the kernels before the output layer."""
+        return jax.tree.map_with_path(
+            lambda path, _: path[-1].key == "kernel" and path[0].key != self.output_layer,
+            self.shapes,
+        )
 
     @functools.cached_property
     def setup(self) -> str:
@@ -86,14 +95,13 @@ class Trainer:
             return optax.apply_updates(params, updates), state
 
         self.workload = workload
-        self._init_params = jax.jit(workload.init)
         self._init_state = jax.jit(lambda params: optimizer(1.0).init(params))
         self._step = jax.jit(step, donate_argnums=(0, 1))
         self._loss = jax.jit(workload.loss)
 
     def train(self, rate: float, seed: int) -> tuple[Any, Any]:
         """The final parameters and optimizer state. `seed` sets the start and the data order."""
-        params = self._init_params(jax.random.key(seed))
+        params = self.workload.init(jax.random.key(seed))
         state = self._init_state(params)
         for rows in _shuffled_rows(self.workload, seed):
             params, state = self._step(params, state, _take(self.workload.train, rows), rate)

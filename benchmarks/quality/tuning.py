@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import jax
 import optax
@@ -35,7 +35,6 @@ def tune_then_repeat(
     factory: Factory,
     log: RunLog,
     rate_guess: float,
-    seeds: Sequence[int] = SEEDS,
 ) -> list[Run]:
     """One run per seed at the tuned rate. Runs that `log` already holds are not repeated."""
     recorded = [run for run in log.read() if run.workload == workload.name]
@@ -61,6 +60,7 @@ def tune_then_repeat(
                 state_bytes=state_bytes(state),
                 seconds=round(time.perf_counter() - start, 1),
                 setup=workload.setup,
+                seeds=workload.seeds,
             )
             log.append(done[rate, seed])
             print(done[rate, seed].to_json(), flush=True)
@@ -70,8 +70,8 @@ def tune_then_repeat(
     tried = {rate: run.loss for (rate, seed), run in done.items() if seed == TUNING_SEED}
     start_rate = min(tried, key=tried.__getitem__, default=rate_guess)
     rate = best_rate(lambda rate: run_at(rate, TUNING_SEED).loss, start_rate)
-    return [run_at(rate, seed) for seed in seeds]
+    return [run_at(rate, seed) for seed in range(workload.seeds)]
 
 
 def state_bytes(state: optax.OptState) -> int:
-    return sum(leaf.nbytes for leaf in jax.tree.leaves(state))
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))

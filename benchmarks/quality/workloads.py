@@ -1,4 +1,4 @@
-"""Real data and small models, sized so that a run takes seconds on one core."""
+"""Real data, and models sized so that a run takes seconds or minutes on one core."""
 
 import collections
 import dataclasses
@@ -15,10 +15,12 @@ import optax
 
 from benchmarks.quality.models import MLP, NeuralField, NGram, ViT
 from benchmarks.quality.training import Workload
-from examples import gpt, images, text
+from examples import gpt, images, pretrained, text
 from examples.cli import InputError
 
 HELDOUT_TOKENS = 32_768
+_untied = functools.partial(gpt.GPTConfig, tie_head=False, use_bias=False)
+_tiny = functools.partial(_untied, context=16, width=64, depth=2, heads=2)
 Examples = tuple[np.ndarray, np.ndarray]
 
 
@@ -32,14 +34,18 @@ class Data:
     """A folder with CIFAR-100 as train.npz and test.npz, for the image workloads."""
 
 
+def _texts(data: Data) -> tuple[str, str]:
+    if not data.text or not data.heldout_text:
+        raise InputError("Text workloads need --text FILE and --heldout-text FILE.")
+    train = text.read_texts(data.text, "--text")
+    return train, text.read_texts(data.heldout_text, "--heldout-text")
+
+
 def _tokens(
     data: Data, split: Callable[[str], Sequence[str]], vocabulary: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Training and held-out tokens. Token 0 stands for all but the commonest."""
-    if not data.text or not data.heldout_text:
-        raise InputError("Text workloads need --text FILE and --heldout-text FILE.")
-    train = split(text.read_texts(data.text, "--text"))
-    heldout = split(text.read_texts(data.heldout_text, "--heldout-text"))
+    train, heldout = map(split, _texts(data))
     commonest = collections.Counter(train).most_common(vocabulary - 1)
     ids = {token: index for index, (token, _) in enumerate(commonest, start=1)}
 
@@ -76,6 +82,7 @@ def _supervised(
     error: Callable[..., jax.Array] = optax.softmax_cross_entropy_with_integer_labels,
     **settings: Any,
 ) -> Workload:
+    @jax.jit
     def init(key: jax.Array) -> Any:
         return model.init(key, train[0][:1])["params"]
 
@@ -86,16 +93,13 @@ def _supervised(
 
 
 def _gpt(
-    name: str, tokens: tuple[np.ndarray, np.ndarray], vocabulary: int, **settings: Any
+    name: str, tokens: tuple[np.ndarray, np.ndarray], config: gpt.GPTConfig, **settings: Any
 ) -> Workload:
-    config = gpt.GPTConfig(
-        vocabulary, context=16, width=64, depth=2, heads=2, tie_head=False, use_bias=False
-    )
     train = text.windows(tokens[0], config.context, "--text")
     heldout = text.windows(tokens[1], config.context, "--heldout-text")
     return Workload(
         name,
-        functools.partial(gpt.init_params, config),
+        jax.jit(functools.partial(gpt.init_params, config)),
         functools.partial(gpt.next_token_loss, config),
         train,
         text.spread_evenly(heldout, HELDOUT_TOKENS // config.context),
@@ -147,11 +151,12 @@ def vit(name: str, data: Data) -> Workload:
 
 
 def character_gpt(name: str, data: Data) -> Workload:
-    return _gpt(name, _tokens(data, list, 96), 96, batch_size=96, steps=400, rate_guess=0.004)
+    tokens = _tokens(data, list, 96)
+    return _gpt(name, tokens, _tiny(96), batch_size=96, steps=400, rate_guess=0.004)
 
 
 def word_gpt(name: str, data: Data) -> Workload:
-    return _gpt(name, _tokens(data, str.split, 2048), 2048, batch_size=64, steps=200)
+    return _gpt(name, _tokens(data, str.split, 2048), _tiny(2048), batch_size=64, steps=200)
 
 
 def word_ngram(name: str, data: Data) -> Workload:
@@ -164,15 +169,62 @@ def word_ngram(name: str, data: Data) -> Workload:
     )
 
 
-WORKLOADS: dict[str, Callable[[str, Data], Workload]] = {
-    "autoencoder": autoencoder,
-    "character-gpt": character_gpt,
-    "image-mlp": image_mlp,
-    "neural-field": neural_field,
-    "vit": vit,
-    "word-gpt": word_gpt,
-    "word-ngram": word_ngram,
+def gpt_5m(name: str, data: Data) -> Workload:
+    config = _untied(4096, context=32, width=256, depth=4, heads=4)
+    tokens = _tokens(data, str.split, config.vocabulary)
+    return _gpt(name, tokens, config, batch_size=16, steps=300, rate_guess=0.001, seeds=1)
+
+
+def gpt_50m(name: str, data: Data) -> Workload:
+    config = _untied(24_576, context=256, width=512, depth=8, heads=8)
+    tokens = _tokens(data, str.split, config.vocabulary)
+    return _gpt(name, tokens, config, batch_size=64, steps=2000, rate_guess=0.001, seeds=1)
+
+
+def _finetune(
+    name: str, data: Data, model: str, context: int, heldout_windows: int, **settings: Any
+) -> Workload:
+    """The seed sets only the order of the data."""
+    texts, folder = _texts(data), pretrained.find_model(model)
+    config = pretrained.load_config(folder)
+    train, heldout = pretrained.token_windows(folder, *texts, context)
+    return Workload(
+        name,
+        lambda key: pretrained.load_params(folder, config),
+        functools.partial(gpt.next_token_loss, config),
+        train,
+        text.spread_evenly(heldout, heldout_windows),
+        rate_guess=2e-4,
+        output_layer="tokens",
+        seeds=1,
+        **settings,
+    )
+
+
+def distilgpt2(name: str, data: Data) -> Workload:
+    return _finetune(name, data, "distilgpt2", 64, 64, batch_size=4, steps=30)
+
+
+def gpt2(name: str, data: Data) -> Workload:
+    return _finetune(name, data, "gpt2", 128, 512, batch_size=32, steps=1000)
+
+
+# The workloads for each kind of machine.
+PRESETS: dict[str, dict[str, Callable[[str, Data], Workload]]] = {
+    "cpu": {
+        "autoencoder": autoencoder,
+        "character-gpt": character_gpt,
+        "image-mlp": image_mlp,
+        "neural-field": neural_field,
+        "vit": vit,
+        "word-gpt": word_gpt,
+        "word-ngram": word_ngram,
+        "gpt-5m": gpt_5m,
+        "distilgpt2": distilgpt2,
+    },
+    "gpu": {"gpt-50m": gpt_50m, "gpt2": gpt2},
 }
+WORKLOADS = PRESETS["cpu"] | PRESETS["gpu"]
 
 
 def load_workload(name: str, data: Data) -> Workload:
