@@ -31,6 +31,8 @@ def scale_by_dosa(
     mu_dtype: DTypeLike | None = None,
     nesterov: bool = False,
     clipping_threshold: ArrayLike | str | None = "auto",
+    orthogonalize: Mask = None,
+    multiply_by_parameter_scale: bool = False,
     anchor: str = "factored",
     alpha: Alpha = None,
     widths: Any = None,
@@ -53,8 +55,10 @@ def scale_by_dosa(
         or as a size (`"512MiB"`). A share below the floor runs at the floor; a size below it is
         an error. At 100% this is `optax.scale_by_adam`.
       momentum: how every large tensor's momentum is stored (our extension): `"int2"`, `"int4"`,
-        `"int8"`, `"bfloat16"` or `"float32"`. None leaves all momentum to the pool. `"auto"` is
-        the widest that leaves a pool, and None if you choose a score, tiers or a blend.
+        `"int8"`, `"bfloat16"` or `"float32"`; or `"rank8"`, momentum in that many directions on
+        each side of a matrix. None leaves all momentum to the pool. `"auto"` is the widest from
+        `"int4"` up that leaves a pool, else the highest rank up to 16 that does, and None if you
+        choose a score, tiers or a blend.
       b1: the decay of momentum. At 0, none is bought.
       b2: the decay of the second moment.
       eps: added outside the square root, as in AdamW.
@@ -63,6 +67,11 @@ def scale_by_dosa(
       nesterov: use Nesterov's form of momentum.
       clipping_threshold: the largest RMS of a tensor's direction. `"auto"` is 1 for compressed
         tensors and none for exact ones; a number applies to both; None turns it off.
+      orthogonalize: a mask of hidden matrices, whose steps are orthogonalised as in Muon and
+        scaled to suit AdamW's rate. Leave out embeddings and the output layer. Vectors in the
+        mask are passed over. It adds no state, but fifteen matrix products to each.
+      multiply_by_parameter_scale: scale each step by the RMS of its tensor or layer, as Adafactor
+        does. The rate is then relative, about 16 times AdamW's, and `update` needs `params`.
       anchor: `"factored"`, `"8bit"`, or a low rank such as `"rank4"` (section 3.3).
       alpha: Eq. 8's coefficient: a number, a schedule, `"per_tensor"` (Proposition 4),
         `"global"` (Eq. 9), `"global_fixed_hash"` (our correction of it) or `"lcb"`. None, the
@@ -109,7 +118,13 @@ def scale_by_dosa(
             factored_anchor(b1, b2, eps, eps_root, mu_dtype, anchor=anchor, **first),
             sketch_moments(f"{division.sketch_bytes}B", **sketches, **shared),
             lcb_select(f"{division.pool_bytes}B", radius=radius, promotion=promotion, **late),
-            anchored_blend(alpha, mu_dtype=mu_dtype, **late),
+            anchored_blend(
+                alpha,
+                mu_dtype=mu_dtype,
+                orthogonalize=orthogonalize,
+                multiply_by_parameter_scale=multiply_by_parameter_scale,
+                **late,
+            ),
         )
 
     def init(params: Any) -> optax.OptState:
@@ -152,6 +167,8 @@ def dosa(
     budget: str | float = "10%",
     momentum: str | None = "auto",
     clipping_threshold: ArrayLike | str | None = "auto",
+    orthogonalize: Mask = None,
+    multiply_by_parameter_scale: bool = False,
     anchor: str = "factored",
     alpha: Alpha = None,
     widths: Any = None,
@@ -192,6 +209,8 @@ def dosa(
             mu_dtype=mu_dtype,
             nesterov=nesterov,
             clipping_threshold=clipping_threshold,
+            orthogonalize=orthogonalize,
+            multiply_by_parameter_scale=multiply_by_parameter_scale,
             anchor=anchor,
             alpha=alpha,
             widths=widths,

@@ -9,7 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dosa_optax._maths.momentum import FORMATS, rank_of
+
 T = TypeVar("T")
+_LARGEST_RANK = 64
 
 
 def require_static(name: str, value: Any) -> None:
@@ -26,6 +29,17 @@ def require_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     if not isinstance(value, str | None) or value not in choices:
         listed = ", ".join(repr(choice) for choice in choices)
         raise ValueError(f"`{name}` must be one of {listed}; got {value!r}.")
+
+
+def require_momentum(value: Any, *others: str) -> None:
+    require_static("momentum", value)
+    choices = (*others, None, *FORMATS)
+    named = isinstance(value, str | None) and value in choices
+    if not named and not 0 < rank_of(value) <= _LARGEST_RANK:
+        raise ValueError(
+            f"`momentum` must be one of {', '.join(map(repr, choices))}, or a rank from 'rank1' "
+            f"to 'rank{_LARGEST_RANK}'; got {value!r}."
+        )
 
 
 def require_integer(name: str, value: Any, low: int, high: int = 2**31 - 1) -> None:

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.typing import DTypeLike
 
-from dosa_optax._checks import require_choice
-from dosa_optax._maths.momentum import FORMATS
+from dosa_optax._checks import require_momentum
 from dosa_optax._options import Pins, Promotion, Sketch
 from dosa_optax._promotion.rules import Rules
 from dosa_optax._stages.anchor import design_anchor
@@ -21,6 +20,8 @@ from dosa_optax._storage.trees import resolve_mask
 
 # Of what the floor leaves, dense momentum's values may take this much, so that a pool remains.
 _DENSE_SHARE = 0.8
+# What `"auto"` tries, in order. Two bits are not on it: a subspace of their size trains better.
+_LADDER = ("float32", "bfloat16", "int8", "int4", *(f"rank{r}" for r in (16, 12, 8, 6, 4, 3, 2, 1)))
 # Format 1's headers were longer by this. A budget must give the sketch widths that it gave then.
 _FORMAT_1_HEADERS = 9
 _LEAST_WORTH_A_WARNING = 2**20
@@ -51,7 +52,7 @@ class Request:
     promotion: Promotion | None
 
     def __post_init__(self) -> None:
-        require_choice("momentum", self.momentum, ("auto", None, *FORMATS))
+        require_momentum(self.momentum, "auto")
         check_sketch_options(self.widths, self.sketch_options)
         if not self.reads_sketches and (self.widths is not None or self.sketch is not None):
             raise ValueError(
@@ -151,9 +152,10 @@ class Request:
         # Whoever chose a score, tiers or a blend wants the budget spent that way.
         if self.rules.score != "horizon" or self.rules.tiers or self.reads_sketches:
             return None
-        elements = sum(tensor.size for tensor in layout.unpinned)
-        for name, each in reversed(FORMATS.items()):
-            leaves_pool = 0 < elements * each.bits / 8 <= _DENSE_SHARE * (limit - floor)
+        tensors, room = layout.unpinned, _DENSE_SHARE * (limit - floor)
+        for name in _LADDER:
+            stored = design_blend(layout, self.alpha, name, self.mu_dtype).dense
+            leaves_pool = 0 < sum(t.size * stored[t.index].bits / 8 for t in tensors) <= room
             if leaves_pool and self._least_bytes(layout, name) <= limit:
                 return name
         return None

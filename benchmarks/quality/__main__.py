@@ -44,8 +44,8 @@ def run(
         for name in optimizers or known:
             if redo:
                 log.forget(name)
-            factory, rate_scale = known[name]
-            tune_then_repeat(workload, name, factory, log, workload.rate_guess * rate_scale)
+            factory, rate_scale, length = known[name]
+            tune_then_repeat(workload, name, factory, log, workload.rate_guess * rate_scale, length)
 
 
 def summarize(

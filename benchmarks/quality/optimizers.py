@@ -4,8 +4,6 @@ import random
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import optax
-
 import dosa_optax as dosa
 from benchmarks.quality import peers
 from benchmarks.quality.peers import WEIGHT_DECAY, adafactor, adamw
@@ -16,20 +14,12 @@ class Contender(NamedTuple):
     factory: Factory
     rate_scale: float = 1.0
     """Where its search starts, as a multiple of the workload's `rate_guess`."""
+    length: float = 1.0
+    """The share of the workload's steps that it may take."""
 
 
 def dosa_at(budget: str, **options: Any) -> Factory:
     return lambda rate, shapes: dosa.dosa(rate, weight_decay=WEIGHT_DECAY, budget=budget, **options)
-
-
-def dosa_scaled(rate: optax.Schedule, shapes: Any) -> optax.GradientTransformation:
-    """Adafactor's parameter scaling, added after DOSA."""
-    return optax.chain(
-        dosa.scale_by_dosa("10%"),
-        optax.scale_by_param_block_rms(),
-        optax.add_decayed_weights(WEIGHT_DECAY),
-        optax.scale_by_learning_rate(rate),
-    )
 
 
 def fixed_allocation(priority: Callable[[str], float]) -> Factory:
@@ -42,8 +32,14 @@ def random_order(draw: int) -> Callable[[str], float]:
     return lambda name: 1 + random.Random(f"{draw} {name}").random()
 
 
+def random_gain(name: str, tier: str) -> float:
+    return random_order(1)(f"{name} {tier}")
+
+
 # Alternatives to the defaults, each at a 10% budget.
 VARIANTS: dict[str, dict[str, Any]] = {
+    "pool-unspent": {"promotion": dosa.Promotion(max_total=0)},
+    "pool-at-random": {"promotion": dosa.Promotion(score=random_gain), "momentum": "int4"},
     "one-step": {"promotion": dosa.Promotion(score="one_step")},
     "paper-radius": {"radius": "paper"},
     "v-only": {"promotion": dosa.Promotion(tiers=("v",))},
@@ -56,6 +52,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
 
 def contenders(workload: Workload) -> dict[str, Contender]:
     """Every optimizer by name. An entry may depend on `workload`, such as on its output layer."""
+    orthogonal = dosa_at("10%", orthogonalize=workload.hidden)
     return {
         "adamw": Contender(adamw()),
         "adamw-no-momentum": Contender(adamw(b1=0.0)),
@@ -70,8 +67,15 @@ def contenders(workload: Workload) -> dict[str, Contender]:
         "galore-10": Contender(peers.galore(0.1), rate_scale=4),
         "muon": Contender(peers.muon(workload), rate_scale=2),
         "scale": Contender(peers.scale(workload)),
-        **{f"dosa-{share}": Contender(dosa_at(f"{share}%")) for share in (0, 5, 10, 25, 50, 100)},
-        "dosa-10-scaled": Contender(dosa_scaled, rate_scale=16),
+        **{
+            f"dosa-{share}": Contender(dosa_at(f"{share}%"))
+            for share in (0, 1, 3, 5, 10, 25, 50, 100)
+        },
+        "dosa-10-scaled": Contender(
+            dosa_at("10%", multiply_by_parameter_scale=True), rate_scale=32
+        ),
+        "dosa-10-orthogonal": Contender(orthogonal, rate_scale=2),
+        "dosa-10-orthogonal-short": Contender(orthogonal, rate_scale=2, length=0.7),
         "fixed-output-first": Contender(
             fixed_allocation(lambda name: 1 + name.startswith(workload.output_layer))
         ),

@@ -1,5 +1,6 @@
 """Tune the learning rate on one seed, then repeat the best rate on others."""
 
+import dataclasses
 import math
 import time
 from collections.abc import Callable
@@ -35,6 +36,7 @@ def tune_then_repeat(
     factory: Factory,
     log: RunLog,
     rate_guess: float,
+    length: float = 1.0,
 ) -> list[Run]:
     """One run per seed at the tuned rate. Runs that `log` already holds are not repeated."""
     recorded = [run for run in log.read() if run.workload == workload.name]
@@ -44,7 +46,7 @@ def tune_then_repeat(
             "Pass the same data, or choose another --results folder."
         )
     done = {(run.rate, run.seed): run for run in recorded if run.optimizer == optimizer}
-    trainer = Trainer(workload, factory)
+    trainer = Trainer(dataclasses.replace(workload, steps=round(length * workload.steps)), factory)
 
     def run_at(rate: float, seed: int) -> Run:
         if (rate, seed) not in done:

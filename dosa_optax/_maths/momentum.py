@@ -4,6 +4,7 @@ Integer momentum follows Praxis's Adafactor (8 bits) and Li, Chen and Zhu, "Memo
 Optimizers with 4-bit States", 2023. It has one scale a line, and is rounded at random.
 """
 
+import re
 from typing import NamedTuple
 
 import jax
@@ -69,6 +70,12 @@ FORMATS = {
         Format("float32", 32),
     )
 }
+
+
+def rank_of(name: object) -> int:
+    """8 for `"rank8"`, and 0 for anything but a rank."""
+    match = re.fullmatch(r"rank([0-9]{1,9})", name) if isinstance(name, str) else None
+    return int(match[1]) if match else 0
 
 
 def predicted_mean_square(old: jax.Array, direction: jax.Array, decay: jax.Array) -> jax.Array:

@@ -138,8 +138,10 @@ def design_pool(
 def _offered(rules: Rules, momentum: str | None, room: float) -> tuple[Tier, ...]:
     """The tiers. `room` is in bytes for each element of the candidates."""
 
+    bits = FORMATS[momentum].bits if momentum in FORMATS else 0
+
     def improves(tier: Tier) -> bool:
-        return not momentum or tier.moment != MOMENTUM or 8 * tier.nbytes > FORMATS[momentum].bits
+        return tier.moment != MOMENTUM or 8 * tier.nbytes > bits
 
     if rules.tiers:
         if useless := [name for name in rules.tiers if not improves(TIERS[name])]:

@@ -110,7 +110,7 @@ def assess(
                 peaks = candidates.group_sums(candidates.layer_sums(ledger.peak))
                 peak = jnp.where(holding > 0, ratio(peaks, holding), 1.0)
             return without(tiers.rounding_variance(narrower.nbytes, peak) / (1 - hyper.b1) ** 2)
-        if dense:
+        if dense in FORMATS:
             # Momentum of white noise has `(1 - b1) / (1 + b1)` of its mean square.
             return without(_ROUNDING_WORTH * FORMATS[dense].relative_noise() / (1 - hyper.b1**2))
         shares = Bounds(*(scores.damping_gain(share) + _MOMENTUM_PRIOR for share in oscillating))

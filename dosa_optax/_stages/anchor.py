@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from dosa_optax import _checks
 from dosa_optax._layers import Operands, per_tensor
 from dosa_optax._maths import anchors
-from dosa_optax._maths.momentum import FORMATS
+from dosa_optax._maths.momentum import rank_of
 from dosa_optax._maths.numerics import Hyperparameters
 from dosa_optax._options import Mask, Pins, Sharding
 from dosa_optax._stages import plumbing, second_moment
@@ -86,9 +86,8 @@ def parse_anchor(anchor: str) -> anchors.Anchor:
     _checks.require_static("anchor", anchor)
     if anchor in ("factored", "8bit"):
         return anchors.Factored() if anchor == "factored" else anchors.EightBit()
-    rank = anchor.removeprefix("rank") if isinstance(anchor, str) else ""
-    if rank != anchor and rank.isdecimal() and 0 < int(rank[:9]) <= _LARGEST_RANK:
-        return anchors.LowRank(int(rank))
+    if 0 < rank_of(anchor) <= _LARGEST_RANK:
+        return anchors.LowRank(rank_of(anchor))
     raise ValueError(
         f"`anchor` must be 'factored', '8bit', or a rank from 'rank1' to 'rank{_LARGEST_RANK}'; "
         f"got {anchor!r}."
@@ -133,7 +132,7 @@ def factored_anchor(
     for name, epsilon in (("eps", eps), ("eps_root", eps_root)):
         _checks.require_number(name, epsilon, "[0, inf)")
     _checks.require_static("nesterov", nesterov)
-    _checks.require_choice("momentum", momentum, (*FORMATS, None))
+    _checks.require_momentum(momentum)
     kind, hints = parse_anchor(anchor), Hints(stacked, pins, sharding)
     settings = Settings(bool(nesterov), _checks.float_dtype_name("mu_dtype", mu_dtype))
 

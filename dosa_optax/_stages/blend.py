@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import warnings
 from typing import Any, NamedTuple, TypeAlias
 
@@ -14,13 +15,15 @@ from jax.typing import ArrayLike, DTypeLike
 from dosa_optax import _checks, _xla
 from dosa_optax._layers import Operands, per_tensor
 from dosa_optax._maths.blend import ANCHOR_SHARE
-from dosa_optax._maths.momentum import FORMATS
+from dosa_optax._maths.momentum import rank_of
 from dosa_optax._options import Mask, Pins, Sharding
-from dosa_optax._stages import alpha_rules, plumbing, update
+from dosa_optax._stages import alpha_rules, finish, plumbing, update
 from dosa_optax._stages.handoff import Handoff, Settings, scalar
 from dosa_optax._storage.blueprint import Blueprint, PerTensor, Slot, beside, placeholder
 from dosa_optax._storage.dense import DenseMomentum, Stored
 from dosa_optax._storage.layout import Hints, Layout, Tensor
+from dosa_optax._storage.subspace import SubspaceMomentum
+from dosa_optax._storage.trees import resolve_mask
 
 Alpha: TypeAlias = optax.ScalarOrSchedule | str | None
 
@@ -31,8 +34,9 @@ class BlendState(NamedTuple):
     Attributes:
       alpha: each sketched tensor's coefficient if a rule chooses it, else None.
       trial: what the rule `"lcb"` has seen, else None.
-      mu: like the parameters. Adam's for an exact tensor, or else dense momentum's values.
-      scale: at the path of each parameter with integer momentum, the scale of each line.
+      mu: like the parameters. Adam's for an exact tensor, or else dense momentum's values, or
+        the rows' side of a subspace.
+      factor: at a parameter's path, each line's scale for integer momentum, or the columns' side.
     """
 
     blueprint: "BlendBlueprint"
@@ -40,15 +44,15 @@ class BlendState(NamedTuple):
     alpha: Any
     trial: Any
     mu: Any = None
-    scale: Any = None
+    factor: Any = None
 
     def stored(self, tensor: Tensor) -> Stored:
         """A tensor's momentum, in a bare state."""
-        return Stored(self.mu[tensor.index], self.scale[tensor.index])
+        return Stored(self.mu[tensor.index], self.factor[tensor.index])
 
     def with_stored(self, stored: list[Stored]) -> "BlendState":
-        mu, scale = map(PerTensor, zip(*stored, strict=True))
-        return self._replace(mu=mu, scale=scale)
+        mu, factor = map(PerTensor, zip(*stored, strict=True))
+        return self._replace(mu=mu, factor=factor)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -61,16 +65,24 @@ class BlendBlueprint(Blueprint):
     placeholders: bool
 
     def identity(self) -> list[Any]:
-        formats = [[index, each.format.name, each.axis] for index, each in self.dense.items()]
+        formats = [[index, *each.identity] for index, each in self.dense.items()]
         return ["blend", self.rule, self.mu_dtype, formats]
 
     @functools.cached_property
-    def dense(self) -> dict[int, DenseMomentum]:
+    def dense(self) -> dict[int, DenseMomentum | SubspaceMomentum]:
         """By tensor index."""
         names = [
             (t, t.pinned_momentum if t.pins else self.momentum) for t in self.layout.compressed
         ]
-        return {t.index: DenseMomentum.of(self.layout, t, name) for t, name in names if name}
+        return {t.index: self._in_format(t, name) for t, name in names if name}
+
+    def _in_format(self, tensor: Tensor, name: str) -> DenseMomentum | SubspaceMomentum:
+        if rank_of(name):
+            # In a thin matrix, all the momentum in 8 bits takes less than its subspace.
+            subspace, name = SubspaceMomentum(rank_of(name), tensor.matrix), "int8"
+            if subspace.bits <= 8:
+                return subspace
+        return DenseMomentum.of(self.layout, tensor, name)
 
     def tensor_slots(self, tensor: Tensor) -> Stored:
         if tensor.index in self.dense:
@@ -100,6 +112,8 @@ def anchored_blend(
     mu_dtype: DTypeLike | None = None,
     clipping_threshold: ArrayLike | str | None = "auto",
     floor: ArrayLike = ANCHOR_SHARE,
+    orthogonalize: Mask = None,
+    multiply_by_parameter_scale: bool = False,
     stacked: Mask = None,
     pins: Pins | None = None,
     sharding: Sharding | None = None,
@@ -111,7 +125,7 @@ def anchored_blend(
     Args:
       alpha: as in `scale_by_dosa`, like the other arguments. Anything but None needs
         `sketch_moments` earlier in the chain.
-      momentum: a format of dense momentum, or None. It takes no `"auto"`, having no budget.
+      momentum: a format, a rank, or None. It takes no `"auto"`, having no budget.
       floor: the blend never falls below this share of the anchor (our extension).
 
     Examples:
@@ -126,10 +140,11 @@ def anchored_blend(
         _checks.require_choice("alpha", alpha, alpha_rules.RULES)
     elif alpha is not None and not callable(alpha):
         _checks.require_number("alpha", alpha, "[0, 1]")
-    _checks.require_choice("momentum", momentum, (*FORMATS, None))
+    _checks.require_momentum(momentum)
     _checks.require_number("floor", floor, "(0, 1]")
     dtype = _checks.float_dtype_name("mu_dtype", mu_dtype)
     thresholds = _checks.clipping_thresholds(clipping_threshold)
+    _checks.require_static("multiply_by_parameter_scale", multiply_by_parameter_scale)
     hints = Hints(stacked, pins, sharding)
 
     def apply(updates: Any, state: BlendState, params: Any = None) -> tuple[Any, BlendState]:
@@ -153,14 +168,23 @@ def anchored_blend(
             scalar(thresholds[1]),
             jnp.float32(floor),
         )
-        step = functools.partial(_step, nesterov=received.settings.nesterov)
-        inputs = handoff, scalar(None if isinstance(given, str) else given), shared
+        shapes = [jax.ShapeDtypeStruct(t.own_shape, jnp.float32) for t in blueprint.layout.tensors]
+        hidden = _hidden(orthogonalize, blueprint.layout, received.treedef.unflatten(shapes))
+        if multiply_by_parameter_scale and params is None:
+            raise ValueError(
+                "`multiply_by_parameter_scale` needs the parameters. Pass them to `update`."
+            )
+        scales = blueprint.layout.gradient_leaves(params) if multiply_by_parameter_scale else None
+        step = functools.partial(_step, nesterov=received.settings.nesterov, hidden=hidden)
+        inputs = handoff, scalar(None if isinstance(given, str) else given), shared, scales
         state, _, leaves = plumbing.advance(step, state, *inputs, like=lambda _: handoff.grads)
         tensors = blueprint.layout.tensors
         return received.treedef.unflatten(map(Tensor.in_own_axes, tensors, leaves)), state
 
     def design(params: Any) -> BlendBlueprint:
-        return design_blend(hints.layout(params), alpha, momentum, mu_dtype)
+        layout = hints.layout(params)
+        _hidden(orthogonalize, layout, params)
+        return design_blend(layout, alpha, momentum, mu_dtype)
 
     like_params = ("mu",) * _is_whole(alpha, momentum)
     return optax.GradientTransformation(
@@ -168,9 +192,15 @@ def anchored_blend(
     )
 
 
-@functools.partial(jax.jit, static_argnames="nesterov", inline=True)
+@functools.partial(jax.jit, static_argnames=("nesterov", "hidden"), inline=True)
 def _step(
-    state: BlendState, handoff: Handoff, alpha: Any, shared: update.Step, nesterov: bool
+    state: BlendState,
+    handoff: Handoff,
+    alpha: Any,
+    shared: update.Step,
+    params: list[jax.Array] | None,
+    nesterov: bool,
+    hidden: frozenset[int],
 ) -> tuple[BlendState, list[jax.Array]]:
     blueprint, layout = state.blueprint, state.blueprint.layout
     sketched = [] if handoff.sketch is None else handoff.sketch.blueprint.tensors
@@ -207,12 +237,37 @@ def _step(
             handoff.sources[k], handoff.energies[k], patched, stored[k] if dense else None
         )
         updates[k], momentum = per_tensor(
-            functools.partial(update.compressed, tensor.matrix, dense, nesterov),
+            functools.partial(update.compressed, tensor.matrix, dense, nesterov, k in hidden),
             Operands(own, (patch, blends.get(k), salt, shared)),
             tensor.why_whole,
         )
         stored[k] = momentum or stored[k]
+    for tensor in layout.tensors:
+        k = tensor.index
+        if k in hidden:
+            layers_are_sharded = any(tensor.spec[:1])
+            function = functools.partial(finish.orthogonalised, tensor.matrix, layers_are_sharded)
+            updates[k] = per_tensor(function, Operands(updates[k]), tensor.why_whole)
+        if params and tensor.size:
+            function = functools.partial(finish.parameter_scaled, tensor.matrix)
+            updates[k] = per_tensor(function, Operands((updates[k], params[k])), tensor.why_whole)
     return state.with_stored(stored), updates
+
+
+def _hidden(orthogonalize: Mask, layout: Layout, params: Any) -> frozenset[int]:
+    """The matrices that the mask selects. Vectors are passed over, so it may name whole layers."""
+    if orthogonalize is None:
+        return frozenset()
+    chosen = list(
+        itertools.compress(layout.tensors, resolve_mask("orthogonalize", orthogonalize, params))
+    )
+    matrices = frozenset(t.index for t in chosen if t.why_exact not in ("vector", "empty"))
+    if chosen and not matrices:
+        raise ValueError(
+            f"`orthogonalize` selects only vectors, such as {chosen[0].name!r}. Select the hidden "
+            "layers' matrices."
+        )
+    return matrices
 
 
 def _rule(layout: Layout, alpha: Alpha) -> str | None:

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from dosa_optax._maths import rule
-from dosa_optax._maths.anchors import Anchor, Arrays
-from dosa_optax._maths.numerics import Hyperparameters, clean
+from dosa_optax._maths.anchors import Anchor, Arrays, Factored
+from dosa_optax._maths.matrix import Matrix
+from dosa_optax._maths.numerics import Hyperparameters, clean, ratio
 from dosa_optax._storage.tiling import Tiling
 
 ORDER = ("factored_anchor", "sketch_moments", "lcb_select", "anchored_blend")
@@ -44,6 +45,20 @@ class Source:
     def direction(self, hyper: Hyperparameters) -> jax.Array:
         return rule.precondition(self.clean, self.root, hyper)
 
+    @property
+    def is_separable(self) -> bool:
+        """Whether `separated` applies. Its gains would overflow float16."""
+        return isinstance(self.kind, Factored) and self.grad.dtype != jnp.float16
+
+    def separated(self, matrix: Matrix, hyper: Hyperparameters) -> tuple[jax.Array, Any]:
+        """The raw gradient, and the gains of its rows and its columns that make it a direction.
+
+        Epsilon is added to the lines' factor alone.
+        """
+        line, profile = self.anchor
+        gains = 1 / hyper.denominator(line), jnp.where(profile > 0, ratio(1.0, profile), 0.0)
+        return self.grad, gains if matrix.lines_are_rows else gains[::-1]
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -53,11 +68,14 @@ class Patch:
     Attributes:
       contents: for every tile in the pool's ledger, `GRADIENT`, `DIRECTION` or `AVERAGED`.
       first_tile: where this tensor's tiles begin.
+      rescaled: the patches were multiplied by the anchor's denominator, so that all of the tensor
+        is in the gradient's units, as a matrix product needs.
     """
 
     contents: jax.Array
     first_tile: jax.Array
     tiling: Tiling = dataclasses.field(metadata={"static": True})
+    rescaled: bool = dataclasses.field(metadata={"static": True})
 
     def spread(self, layer: jax.Array | None) -> jax.Array:
         """`contents` in a shape that broadcasts to the tensor's, or to that layer's."""

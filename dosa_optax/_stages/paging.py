@@ -32,6 +32,7 @@ class Paged:
       most_tiles: in one trip of a loop that gathers them.
       sliceable: whether a tile's slice is known to be local to each device.
       has_dense: whether the tensor has dense momentum as well.
+      rescaled: as in `Patch`.
     """
 
     matrix: Matrix
@@ -42,6 +43,7 @@ class Paged:
     sliceable: bool
     has_dense: bool
     nesterov: bool
+    rescaled: bool
 
     @property
     def batch(self) -> int:
@@ -89,7 +91,10 @@ def momentum_step(
     paged: Paged,
 ) -> tuple[jax.Array, jax.Array]:
     """The new momentum of some tiles, and their step before the dense pass's clip."""
-    direction = clip * jnp.where(has_v, widen(source.grad), source.direction(hyper))
+    direction = source.direction(hyper)
+    if not paged.rescaled:
+        direction = jnp.where(has_v, widen(source.grad), direction)
+    direction *= clip
     # Beside dense momentum the steps are already smooth, and a first raw one would be a jolt.
     decay = hyper.b1 if paged.has_dense else rule.momentum_decay(hyper.b1, age, rule.POOL_RAMP)
     momentum = rule.average(jnp.where(age > 0, momentum, 0.0), direction, decay)
@@ -185,6 +190,8 @@ def _visit(
             clip = rule.clipping_factor(of_layers, step.threshold)
         moment, direction = momentum_step(part, old, age, step.hyper, has_v, clip, paged)
 
+    if paged.rescaled:
+        direction *= step.hyper.denominator(part.root)
     peak = jnp.max(jnp.abs(moment * tiles.owned), range(1, moment.ndim), keepdims=True)
     if has_peak:
         peaks = peaks.at[numbers].set(peak.ravel(), mode="drop")

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from dosa_optax import _checks, _xla
 from dosa_optax._layers import Operands, per_tensor
 from dosa_optax._maths import hashing, rule
-from dosa_optax._maths.momentum import FORMATS
+from dosa_optax._maths.momentum import rank_of
 from dosa_optax._maths.tiers import MOMENTUM, V
 from dosa_optax._options import Mask, Pins, Promotion, Sharding
 from dosa_optax._promotion.candidates import Member
@@ -62,7 +62,7 @@ def lcb_select(
     """
     promotion = _checks.as_options("promotion", promotion, Promotion)
     allowance, rules = Budget.parse(budget), Rules.resolve(promotion, radius)
-    _checks.require_choice("momentum", momentum, (*FORMATS, None))
+    _checks.require_momentum(momentum)
     threshold, _ = _checks.clipping_thresholds(clipping_threshold)
     hints = Hints(stacked, pins, sharding)
 
@@ -140,7 +140,13 @@ def _step(
     most = max(layout.parameters // layout.page_size // _TRIPS_PER_MODEL, 1)
     first_tiles = _xla.opaque(list(candidates.first_tiles[:-1]), count)
     probes = 0 if state.probes is None else candidates.probes
-    options = most, sliceable, blueprint.momentum is not None, nesterov
+    options = (
+        most,
+        sliceable,
+        blueprint.momentum is not None,
+        nesterov,
+        rank_of(blueprint.momentum) > 0,
+    )
     for member, first_tile in zip(candidates.members, first_tiles, strict=True):
         tensor, _, tiling = member
         paged = paging.Paged(
@@ -154,7 +160,7 @@ def _step(
             Operands(own, shared, (pool, peak)),
             tensor.why_whole or spanning,
         )
-        patches[tensor.index] = Patch(contents, first_tile, tiling), mean_square
+        patches[tensor.index] = Patch(contents, first_tile, tiling, paged.rescaled), mean_square
         samples.append(sampled)
 
     age = jnp.minimum(ledger.age, 2**31 - 2) + held

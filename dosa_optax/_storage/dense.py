@@ -20,10 +20,10 @@ _MOST_PADDING = 1 / 32
 
 
 class Stored(NamedTuple):
-    """Floats in the tensor's shape and no scale, or packed levels and a scale for each line."""
+    """Floats alone; packed levels and each line's scale; or the two sides of a subspace."""
 
     values: Any
-    scale: Any
+    factor: Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +46,14 @@ class DenseMomentum:
             return padding, not option._keeps_sharding(layout, tensor)
 
         return min(options, key=drawbacks) if FORMATS[name].is_integer else options[0]
+
+    @property
+    def identity(self) -> list[Any]:
+        return [self.format.name, self.axis]
+
+    @property
+    def bits(self) -> float:
+        return self.format.bits
 
     @property
     def packing(self) -> Packing:
@@ -111,4 +119,4 @@ class DenseMomentum:
 
 
 def _scale(stored: Stored) -> jax.Array:
-    return stored.scale.astype(jnp.float32)
+    return stored.factor.astype(jnp.float32)

@@ -1,0 +1,53 @@
+"""What may follow momentum: Muon's orthogonalisation, and Adafactor's parameter scaling."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from dosa_optax import _xla
+from dosa_optax._maths.matrix import Matrix
+from dosa_optax._maths.numerics import narrow, widen
+
+# AdamW's usual RMS, so that its rate serves (Liu et al., arXiv 2502.16982).
+_ADAMW_RMS = 0.2
+_LEAST_PARAMETER_SCALE = 1e-3
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def orthogonalised(
+    matrix: Matrix, together: bool, layer: jax.Array | None, update: jax.Array, *_: None
+) -> jax.Array:
+    """Each layer's singular values, brought near one level by Newton-Schulz iteration.
+
+    Unless the layers go `together`, they take turns, so that the temporaries are one layer's.
+    """
+    matrix = matrix.at(layer)
+    # Without momentum of its own, Optax's Muon is the iteration alone.
+    muon = optax.contrib.scale_by_muon(beta=0.0, nesterov=False)
+    size = _ADAMW_RMS * max(matrix.rows, matrix.columns) ** 0.5
+
+    def of_layer(x: jax.Array) -> jax.Array:
+        flat = x.reshape(matrix.rows, matrix.columns)
+        # Its sum of squares would overflow in float16.
+        flat = widen(flat) if flat.dtype == jnp.float16 else flat
+        return narrow(size * muon.update(flat, muon.init(flat))[0], x.dtype).reshape(x.shape)
+
+    if matrix.layers == 1:
+        return of_layer(update)
+    if together:
+        return jax.vmap(of_layer)(update)
+    return jax.lax.fori_loop(0, matrix.layers, lambda k, x: x.at[k].set(of_layer(x[k])), update)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def parameter_scaled(matrix: Matrix, layer: Any, own: Any, *_: None) -> jax.Array:
+    """The update times the RMS of each layer's parameters."""
+    update, param = own
+    mean_square = jnp.square(widen(param))
+    if matrix.axes:
+        mean_square = _xla.mean_of(lambda x: jnp.square(widen(x)), param, matrix.axes)
+    scale = jnp.sqrt(jnp.maximum(mean_square, _LEAST_PARAMETER_SCALE**2))
+    return narrow(widen(update) * scale, update.dtype)
