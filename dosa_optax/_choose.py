@@ -170,10 +170,7 @@ def _choose(
         grad, taken = _sample(grads), state.steps[state.choice]
         smoothness = scores.secant_smoothness(*map(jnp.linalg.norm, (grad - state.grad, taken)))
         directions = state.steps - taken[None]
-        # This gradient was taken after the step `u`, so it already contains Eq. 1's `beta u`.
-        gains = scores.descent_from_products(
-            directions @ grad, 0.0, jnp.sum(directions**2, axis=1), smoothness
-        )
+        gains = scores.descent_after_step(directions @ grad, jnp.sum(directions**2, 1), smoothness)
         series = optax.tree.where(state.count > 0, state.series.add(gains, _DECAY), state.series)
         step_count = optax.safe_increment(state.count)
         due = step_count % interval == 0

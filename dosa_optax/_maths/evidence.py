@@ -1,23 +1,31 @@
 """Empirical radii (our extension): errors from sampling coordinates and from noisy steps."""
 
-import statistics
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import scipy.special
 from jax.typing import ArrayLike
 
 from dosa_optax._maths.numerics import mix, newest_weight, ratio
 
 FOLDS = 16
+# Set by simulation: 48 log-normal terms then cover 95%, and normal ones 97%.
+_TAIL = 6
 
 
 def critical_value(confidence: float, freedom: ArrayLike = FOLDS - 1) -> jax.Array:
-    """The two-sided Student quantile, by its expansion in `1 / freedom`."""
-    z = statistics.NormalDist().inv_cdf((1 + confidence) / 2)
-    inverse = 1 / jnp.asarray(freedom, jnp.float32)
-    return z + (z**3 + z) / 4 * inverse + (5 * z**5 + 16 * z**3 + 3 * z) / 96 * inverse**2
+    """The two-sided Student quantile, for one degree of freedom or more.
+
+    JAX has none, so it is interpolated in SciPy's: its log is nearly linear in `1 / freedom`.
+    """
+    inverses = np.linspace(1e-6, 1, 65, dtype=np.float32)
+    logs = np.log(scipy.special.stdtrit(1 / inverses, (1 + confidence) / 2), dtype=np.float32)
+    if isinstance(freedom, int):
+        return jnp.float32(np.exp(np.interp(1 / freedom, inverses, logs)))
+    return jnp.exp(jnp.interp(1 / jnp.asarray(freedom, jnp.float32), inverses, logs))
 
 
 def jackknife(
@@ -31,6 +39,18 @@ def jackknife(
     unit = jnp.max(jnp.abs(centred), axis=-1, keepdims=True)
     error = unit[..., 0] * jnp.sqrt((FOLDS - 1) * jnp.mean(ratio(centred, unit) ** 2, axis=-1))
     return statistic(fold_sums.sum(-1, keepdims=True))[..., 0], error
+
+
+def unseen_tail(fold_sums: jax.Array) -> jax.Array:
+    """How far to stretch the interval of a sum, signed by the side on which its terms are skewed.
+
+    A few probes mostly miss a long tail, and then understate both the sum and its error. This is
+    the third-moment term of Johnson's t (JASA, 1978), enlarged because it is understated too.
+    """
+    centred = fold_sums - fold_sums.mean(-1, keepdims=True)
+    unit = jnp.max(jnp.abs(centred), axis=-1, keepdims=True)
+    scaled = ratio(centred, unit)
+    return _TAIL * unit[..., 0] * ratio(jnp.sum(scaled**3, -1), jnp.sum(scaled**2, -1))
 
 
 class Series(NamedTuple):

@@ -18,6 +18,13 @@ def descent_from_products(
     return -jnp.asarray(grad_dot_direction) - smoothness * curvature
 
 
+def descent_after_step(
+    grad_dot_direction: ArrayLike, direction_squared: ArrayLike, smoothness: ArrayLike
+) -> jax.Array:
+    """Eq. 1 on a gradient that was taken after the step `u`, and so already holds `beta u`."""
+    return descent_from_products(grad_dot_direction, 0.0, direction_squared, smoothness)
+
+
 def secant_smoothness(gradient_change: ArrayLike, displacement: ArrayLike) -> jax.Array:
     """Assumption 2, from two norms: `|g_t - g_(t-1)| / |W_t - W_(t-1)|`; 0 if nothing moved."""
     return jnp.where(jnp.asarray(displacement) > 0, ratio(gradient_change, displacement), 0.0)

@@ -99,19 +99,19 @@ def accumulate(probes: OneStepProbes, sampler: Sampler, fresh: Batches) -> OneSt
 def assess(probes: OneStepProbes, sampler: Sampler, fresh: Batches) -> Bounds:
     """`[groups, 1]` bounds on the predicted descent of exact `v`."""
     rules = sampler.rules
-    terms = _terms(probes, sampler, fresh) if probes.series is None else probes.gain
-    score, sampling_error = _estimate(sampler, terms)
     if rules.radius == "paper":
+        score, sampling_error = _estimate(sampler, _terms(probes, sampler, fresh))
         radius = _paper_radius(probes, sampler, fresh, sampling_error)
+        return Bounds.around(score[:, None], radius[:, None])
+    if probes.series is None:
+        terms, noise = _on_batches(probes, sampler, fresh)
     else:
-        critical = evidence.critical_value(rules.confidence)
-        if probes.series is None:
-            variance = _noise_variance(probes, fresh) * probes.direction**2 / fresh.count
-            noise = critical * jnp.sqrt(_estimate(sampler, variance)[0])
-        else:
-            noise = probes.series.radius(_DECAY, rules.confidence)
-        radius = jnp.hypot(critical * sampling_error, noise)
-    return Bounds.around(score[:, None], radius[:, None])
+        terms, noise = probes.gain, probes.series.radius(_DECAY, rules.confidence)
+    score, sampling_error = _estimate(sampler, terms)
+    radius = jnp.hypot(evidence.critical_value(rules.confidence) * sampling_error, noise)
+    tail = evidence.unseen_tail(sampler.fold_sums(terms)[0]) * sampler.candidates.unsampled
+    lower, upper = score - radius + jnp.minimum(tail, 0), score + radius + jnp.maximum(tail, 0)
+    return Bounds(score[:, None], lower[:, None], upper[:, None])
 
 
 def freeze(
@@ -181,6 +181,29 @@ def _noise_variance(probes: OneStepProbes, fresh: Batches) -> jax.Array:
     """Of one batch, per coordinate. With a single batch, all change is taken for noise."""
     change = (fresh.mean - probes.previous) ** 2 / 2
     return jnp.where(fresh.count > 1, ratio(fresh.deviations, fresh.count - 1), change)
+
+
+def _on_batches(
+    probes: OneStepProbes, sampler: Sampler, fresh: Batches
+) -> tuple[jax.Array, jax.Array]:
+    """Eq. 1's terms, and the radius of the batches' noise. Its share of the secant is removed."""
+    d, critical = probes.direction, evidence.critical_value(sampler.rules.confidence)
+    noise = _noise_variance(probes, fresh) * (1 / fresh.count + ratio(1.0, probes.previous_batches))
+    change = (fresh.mean - probes.previous) ** 2
+    # One batch cannot tell noise from change.
+    total, error = _estimate(sampler, change - noise * (fresh.count > 1))
+    wobble = jnp.sqrt(_estimate(sampler, 2 * change * noise)[0].sum())
+    doubt = jnp.hypot(jnp.linalg.norm(error), wobble)
+    displacement = _norm(sampler, probes.displacement)
+    low, smoothness, high = (
+        scores.secant_smoothness(jnp.sqrt(jnp.maximum(total.sum() + z * doubt, 0)), displacement)
+        for z in (-critical, 0, critical)
+    )
+    terms = scores.descent_from_products(fresh.mean * d, probes.step * d, d * d, smoothness)
+    curvature = _estimate(sampler, probes.step * d + d * d / 2)[0]
+    variance = _estimate(sampler, _noise_variance(probes, fresh) * d * d / fresh.count)[0]
+    of_secant = curvature * jnp.maximum(high - smoothness, smoothness - low)
+    return terms, jnp.hypot(critical * jnp.sqrt(variance), of_secant)
 
 
 def _paper_radius(

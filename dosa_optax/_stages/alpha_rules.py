@@ -77,7 +77,7 @@ def lcb_greedy(
         *(jnp.linalg.norm((x * jnp.sqrt(weights)).ravel()) for x in (grad - trial.grad, taken))
     )
     gains = [
-        jnp.sum(weights * scores.descent_from_products(grad * d, taken * d, d * d, smoothness))
+        jnp.sum(weights * scores.descent_after_step(grad * d, d * d, smoothness))
         for d in (step(value) - taken for value in GRID)
     ]
     series = trial.series.add(jnp.stack(gains), _DECAY)
