@@ -67,9 +67,9 @@ def scale_by_dosa(
       nesterov: use Nesterov's form of momentum.
       clipping_threshold: the largest RMS of a tensor's direction. `"auto"` is 1 for compressed
         tensors and none for exact ones; a number applies to both; None turns it off.
-      orthogonalize: a mask of hidden matrices, whose steps are orthogonalised as in Muon and
-        scaled to suit AdamW's rate. Leave out embeddings and the output layer. Vectors in the
-        mask are passed over. It adds no state, but fifteen matrix products to each.
+      orthogonalize: a mask of hidden matrices, whose Nesterov momentum is orthogonalised as in
+        Muon and scaled to suit AdamW's rate. Leave out embeddings and the output layer. Vectors
+        in the mask are passed over. It adds no state, but fifteen matrix products to each.
       multiply_by_parameter_scale: scale each step by the RMS of its tensor or layer, as Adafactor
         does. The rate is then relative, about 16 times AdamW's, and `update` needs `params`.
       anchor: `"factored"`, `"8bit"`, or a low rank such as `"rank4"` (section 3.3).

@@ -219,11 +219,12 @@ def _step(
         if (blueprint.rule or alpha is not None) and "v" not in tensor.pins
     }
 
+    # Muon takes Nesterov's form, which lets the small directions that it lifts be fresh ones.
     updates, stored = list(handoff.grads), [state.stored(tensor) for tensor in layout.tensors]
     for tensor in layout.exact:
         k = tensor.index
         updates[k], mu = per_tensor(
-            functools.partial(update.exact, tensor.matrix, nesterov),
+            functools.partial(update.exact, tensor.matrix, nesterov or k in hidden),
             Operands((updates[k], state.mu[k], handoff.anchor.nu[k]), shared),
             tensor.why_whole,
         )
@@ -237,7 +238,9 @@ def _step(
             handoff.sources[k], handoff.energies[k], patched, stored[k] if dense else None
         )
         updates[k], momentum = per_tensor(
-            functools.partial(update.compressed, tensor.matrix, dense, nesterov, k in hidden),
+            functools.partial(
+                update.compressed, tensor.matrix, dense, nesterov or k in hidden, k in hidden
+            ),
             Operands(own, (patch, blends.get(k), salt, shared)),
             tensor.why_whole,
         )
