@@ -1,6 +1,6 @@
 """DOSA for Optax: Adam's adaptivity inside a memory budget that you name."""
 
-from dosa_optax import diagnostics, plots, theory
+from dosa_optax import _export, diagnostics, plots, theory  # noqa: F401
 from dosa_optax._alias import dosa, scale_by_dosa
 from dosa_optax._backward.step import value_and_step
 from dosa_optax._calibrate import calibrate
@@ -18,6 +18,8 @@ from dosa_optax._stages.blend import anchored_blend
 from dosa_optax._stages.select import lcb_select
 from dosa_optax._stages.sketch import sketch_moments
 from dosa_optax._states import check_state, state_shardings
+
+__version__ = "0.1.0"
 
 __all__ = [
     "Pins",

@@ -18,6 +18,7 @@ from dosa_optax._stages.sketch import sketch_moments
 from dosa_optax._storage.blueprint import Blueprint
 from dosa_optax._storage.budget import Budget
 from dosa_optax._storage.layout import Hints
+from dosa_optax._storage.trees import as_optax_mask
 
 
 def scale_by_dosa(
@@ -221,6 +222,6 @@ def dosa(
             pins=pins,
             sharding=sharding,
         ),
-        optax.add_decayed_weights(weight_decay, mask),
+        optax.add_decayed_weights(weight_decay, as_optax_mask("mask", mask)),
         optax.scale_by_learning_rate(learning_rate),
     )

@@ -24,6 +24,14 @@ def require_static(name: str, value: Any) -> None:
         )
 
 
+def require_mask(name: str, value: Any) -> None:
+    if isinstance(value, jax.Array) and value.ndim == 0:
+        raise TypeError(
+            f"`{name}` is a scalar array. optax.inject_hyperparams makes that of a function, which "
+            f"it takes for a schedule: pass it static_args=({name!r},). Otherwise give a bool."
+        )
+
+
 def require_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     require_static(name, value)
     if not isinstance(value, str | None) or value not in choices:

@@ -1,6 +1,8 @@
-"""Moving a run from AdamW to DOSA, or to another budget (our extension)."""
+"""Moving a run from AdamW or Adafactor to DOSA, or to another budget (our extension)."""
 
 import functools
+import itertools
+import operator
 from typing import Any
 
 import jax
@@ -8,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from dosa_optax import _transfer
+from dosa_optax import _sources, _transfer
 from dosa_optax._checks import require_decay
 from dosa_optax._maths.numerics import Hyperparameters
 from dosa_optax._promotion import identify
@@ -18,8 +20,10 @@ from dosa_optax._promotion.sampling import sample_all
 from dosa_optax._stages.anchor import AnchorState, hyperparameters
 from dosa_optax._states import Stages, check_state, is_stage
 from dosa_optax._storage import mirror, placement
-from dosa_optax._storage.layout import Tensor
+from dosa_optax._storage.trees import spell
 from dosa_optax._transfer import Known
+
+_USUAL = 0.9, 0.999
 
 
 def convert(
@@ -27,14 +31,15 @@ def convert(
     optimizer: optax.GradientTransformation,
     params: Any,
     *,
-    b1: ArrayLike = 0.9,
-    b2: ArrayLike = 0.999,
+    b1: ArrayLike | None = None,
+    b2: ArrayLike | None = None,
     eps: ArrayLike = 1e-8,
 ) -> Any:
-    """Turns the state of `optax.adamw`, or of DOSA at any budget, into a state for `optimizer`.
+    """Turns the state of AdamW, Adafactor or DOSA at any budget into a state for `optimizer`.
 
     Anchors, sketches and dense momentum are fitted to the old moments. The pool goes to those with
     the best long-horizon bounds, and starts from their old values. Schedules keep their counts.
+    A tensor may have grown at the end of its axes, as an embedding does with new tokens.
 
     Both states exist while this runs. To keep that off a full accelerator, restore the old
     state on the host, and convert it under `jax.default_device(jax.devices("cpu")[0])`.
@@ -43,7 +48,8 @@ def convert(
       state: the old state. It is left as it is.
       optimizer: the new optimizer. Around DOSA it must have the old one's wrappers and schedules.
       params: the parameters.
-      b1: the old optimizer's value, like `b2` and `eps`.
+      b1: the old optimizer's value, like `b2` and `eps`. AdamW's state does not record them, so
+        give any that were not Optax's defaults.
 
     Examples:
       >>> import dosa_optax as dosa, jax.numpy as jnp, optax
@@ -54,132 +60,140 @@ def convert(
       >>> float(dosa.metrics(state)["momentum_share"])
       1.0
     """
-    require_decay("b1", b1)
-    require_decay("b2", b2)
-    hyper = hyperparameters(b1, b2, eps, 0.0)
+    for name, decay in (("b1", b1), ("b2", b2)):
+        if decay is not None:
+            require_decay(name, decay)
     fresh = optimizer.init(params)
-    nodes, treedef = jax.tree.flatten(fresh, is_leaf=is_stage)
-    old_nodes = jax.tree.leaves(state, is_leaf=lambda node: is_stage(node) or _is_adam(node))
-    (sources, kept), (targets, others) = _split(old_nodes), _split(nodes)
-    if not targets:
+    (sources, kept), (targets, others) = _split(state), _split(fresh)
+    if not any(isinstance(target, Stages) for target in targets):
         raise ValueError("`optimizer` must contain DOSA. For plain AdamW, use budget='100%'.")
     if len(sources) != len(targets):
         raise ValueError(
             f"`state` holds {len(sources)} Adam or DOSA states, but `optimizer` needs "
             f"{len(targets)}. Wrap the new optimizer as the old one was wrapped."
         )
-    if list(map(jnp.shape, kept)) != list(map(jnp.shape, others)):
-        raise ValueError(
-            "Apart from DOSA, `state` and `optimizer` differ. Build the new optimizer with the "
-            "old one's wrappers, and with a schedule exactly if the old one had one."
-        )
+    _check_wrappers(kept, others)
 
     converted: list[Any] = []
     for source, target in zip(sources, targets, strict=True):
-        _check_match(source, target)
+        if not isinstance(target, Stages):
+            # A part of the model that stays with Optax's optimizer.
+            _check_wrappers(*(_by_field(each) for each in (source, target)))
+            converted.append(source)
+            continue
+        _check_tensors(source, target)
+        decays = target.anchor.blueprint.decays
+        old, new = _old_decays(source, (b1, b2), decays), zip(decays, (b1, b2), _USUAL, strict=True)
+        hypers = [hyperparameters(*each, eps, 0.0) for each in (old, map(_first_known, new))]
         move = functools.partial(_moved, rules=target.select and target.select.blueprint.rules)
-        stages = placement.call_on_any_mesh(move, source, target, hyper, like=target)
+        stages = placement.call_on_any_mesh(move, source, target, *hypers, like=target)
         converted += [
             placement.keep_sharded(stage, params) for stage in stages if stage is not None
         ]
-    stages_left, kept_left = iter(converted), iter(kept)
-    new = [
-        mirror.shaped_like(next(stages_left), n) if is_stage(n) else jnp.copy(next(kept_left))
-        for n in nodes
-    ]
-    return jax.tree.unflatten(treedef, new)
+    stages_left, kept_left = iter(converted), (leaf for _, leaf in kept)
+
+    def filled(node: Any) -> Any:
+        if is_stage(node):
+            return mirror.shaped_like(next(stages_left), node)
+        return jax.tree.map(jnp.copy, next(stages_left if _holds_moments(node) else kept_left))
+
+    return jax.tree.map(filled, fresh, is_leaf=_holds_moments)
 
 
-def _is_adam(node: Any) -> bool:
-    return isinstance(node, optax.ScaleByAdamState)
+def _holds_moments(node: Any) -> bool:
+    return is_stage(node) or isinstance(node, _sources.OPTAX_STATES)
 
 
-def _split(nodes: list[Any]) -> tuple[list[Any], list[Any]]:
-    """The moment states, and every other leaf."""
+def _split(state: Any) -> tuple[list[Any], list[tuple[str, Any]]]:
+    """The moment states, and every other leaf with the names of the fields that lead to it."""
     optimizers: list[Any] = []
     others = []
-    for node in nodes:
-        if _is_adam(node):
-            (count,), mu, nu = map(jax.tree.leaves, node)
-            optimizers.append(optax.ScaleByAdamState(count, mu, nu))
+    for path, node in jax.tree.leaves_with_path(state, is_leaf=_holds_moments):
+        if isinstance(node, _sources.OPTAX_STATES):
+            optimizers.append(node)
         elif isinstance(node, AnchorState):
             optimizers.append(Stages(None).with_stage(node))
         elif is_stage(node):
             optimizers[-1] = optimizers[-1].with_stage(node)
         else:
-            others.append(node)
+            others.append((_fields(path), node))
     return optimizers, others
 
 
-def _check_match(source: Any, target: Stages) -> None:
-    if _is_adam(source):
-        shapes = [leaf.shape for leaf in source.nu]
-    else:
-        shapes = [tensor.own_shape for tensor in source.anchor.blueprint.layout.tensors]
-        if not isinstance(source.anchor.header, jax.core.Tracer):
-            check_state(source)
-    if shapes != [tensor.own_shape for tensor in target.anchor.blueprint.layout.tensors]:
-        raise ValueError("`state` was made for parameters of other shapes than `params`.")
+def _fields(path: tuple[Any, ...]) -> str:
+    """Positions are left out, because stateless links shift them."""
+    return "/".join(spell(tuple(k for k in path if not isinstance(k, jax.tree_util.SequenceKey))))
+
+
+def _by_field(state: Any) -> list[tuple[str, Any]]:
+    return [(_fields(path), leaf) for path, leaf in jax.tree.leaves_with_path(state)]
+
+
+def _check_wrappers(old: list[tuple[str, Any]], new: list[tuple[str, Any]]) -> None:
+    outlines = ([f"{name} {jnp.shape(leaf)}" for name, leaf in each] for each in (old, new))
+    for was, now in itertools.zip_longest(*outlines, fillvalue="nothing"):
+        if was != now:
+            raise ValueError(
+                f"Apart from DOSA, `state` has {was} where `optimizer` has {now}. Build the new "
+                "optimizer with the old one's wrappers, and with a schedule exactly if the old one "
+                "had one."
+            )
+
+
+def _check_tensors(source: Any, target: Stages) -> None:
+    if isinstance(source, Stages) and not isinstance(source.anchor.header, jax.core.Tracer):
+        check_state(source)
+    old, new = _sources.outlines(source), _sources.outlines(target)
+    for was, now in itertools.zip_longest(old, new, fillvalue=_sources.Outline("nothing", None)):
+        shapes = was.shape or now.shape or (), now.shape or ()
+        fits = len(shapes[0]) == len(shapes[1]) and all(map(operator.le, *shapes))
+        if was.name != now.name or not fits:
+            raise ValueError(
+                f"`state` was made for parameters of other shapes or names: it has {was} where "
+                f"`params` has {now}. Tensors may grow, but not shrink or change their names."
+            )
+
+
+def _old_decays(source: Any, given: tuple[Any, Any], new: tuple[Any, Any]) -> list[Any]:
+    """Adam's moments cannot be read without them while their bias correction still counts."""
+    recorded = source.anchor.blueprint.decays if isinstance(source, Stages) else (None, None)
+    count, decays = _sources.count_of(source), []
+    for name, *known, usual, ours in zip(("b1", "b2"), given, recorded, _USUAL, new, strict=True):
+        decays.append(_first_known((*known, usual)))
+        guessed = isinstance(source, optax.ScaleByAdamState) and known[0] is None
+        differs = guessed and ours is not None and abs(ours - usual) > 1e-6
+        if differs and (
+            isinstance(count, jax.core.Tracer) or max(ours, usual) ** int(count) > 0.01
+        ):
+            raise ValueError(
+                f"`optimizer` has {name}={ours:g}, and `state` does not say what AdamW had. Pass "
+                f"that to `convert` as `{name}=`."
+            )
+    return decays
+
+
+def _first_known(values: tuple[Any, ...]) -> Any:
+    return next(value for value in values if value is not None)
 
 
 @functools.partial(jax.jit, static_argnames="rules")
-def _moved(source: Any, target: Stages, hyper: Hyperparameters, rules: Rules) -> Stages:
-    count = source.count if _is_adam(source) else source.anchor.count
-    tensors = target.anchor.blueprint.layout.tensors
-    known = {k: jax.tree.map(tensors[k].layers_first, x) for k, x in _recall(source, hyper).items()}
+def _moved(
+    source: Any, target: Stages, old: Hyperparameters, new: Hyperparameters, rules: Rules
+) -> Stages:
     anchor, sketch, select, last = target
-    anchor = _transfer.fit_anchors(anchor, known, count, hyper)
+    count, known = (
+        _sources.count_of(source),
+        _sources.recall(source, anchor.blueprint.layout.tensors, old),
+    )
+    anchor = _transfer.fit_anchors(anchor, known, count, new)
     if select is not None and select.pool is not None:
-        select = _transfer.fill_pool(_allocate(select, rules, anchor, known, hyper), known)
+        select = _transfer.fill_pool(_allocate(select, rules, anchor, known, new), known)
     return Stages(
         anchor,
-        sketch and _transfer.fit_sketches(sketch, known, hyper),
+        sketch and _transfer.fit_sketches(sketch, known, new),
         select,
-        last and _transfer.fit_momentum(last, known, count, hyper),
+        last and _transfer.fit_momentum(last, known, count, new),
     )
-
-
-def _recall(source: Any, hyper: Hyperparameters) -> dict[int, Known]:
-    """In the parameters' own axes."""
-    if _is_adam(source):
-        pairs = enumerate(zip(source.mu, source.nu, strict=True))
-        return {k: Known.from_adam(mu, nu, source.count, hyper) for k, (mu, nu) in pairs}
-    tensors, known = source.anchor.blueprint.layout.tensors, _recall_stages(source, hyper)
-    return {k: jax.tree.map(tensors[k].in_own_axes, x) for k, x in known.items()}
-
-
-def _recall_stages(source: Stages, hyper: Hyperparameters) -> dict[int, Known]:
-    anchor, _, select, last = source
-    layout, count = anchor.blueprint.layout, anchor.count
-
-    def dense(tensor: Tensor) -> Known:
-        if tensor.why_exact:
-            return Known.from_adam(last.mu[tensor.index], anchor.nu[tensor.index], count, hyper)
-        v = jnp.broadcast_to(_root(anchor, tensor) ** 2, tensor.shape)
-        kept, age = last.blueprint.dense.get(tensor.index), jnp.full(v.shape, count)
-        momentum = kept.read(last.stored(tensor)) if kept else jnp.zeros_like(v)
-        ages = age * ("v" in tensor.pins), age * (kept is not None)
-        return Known(v, momentum, *ages, jnp.zeros_like(v))
-
-    known = {tensor.index: dense(tensor) for tensor in layout.tensors if tensor.size}
-    if select is None or select.pool is None:
-        return known
-    if select.blueprint.scoring.score == "horizon":
-        candidates = select.blueprint.candidates
-        shares = select.probes.remembered[candidates.group_of_layer]
-        per_tile, edges = jnp.repeat(shares, candidates.layer_tiles), candidates.first_tiles
-        for (tensor, _, tiling), start, end in zip(
-            candidates.members, edges, edges[1:], strict=False
-        ):
-            known[tensor.index] = known[tensor.index]._replace(
-                oscillating=tiling.spread(per_tile[start:end])
-            )
-    return _transfer.read_pool(select, known)
-
-
-def _root(anchor: AnchorState, tensor: Tensor) -> jax.Array:
-    kind = anchor.blueprint.kind(tensor)
-    return kind.root(kind.prepare(tensor.matrix, anchor.arrays(tensor)))
 
 
 def _allocate(
@@ -193,7 +207,7 @@ def _allocate(
     candidates = select.blueprint.candidates
     if rules.score == "fixed":
         return identify.fixed_round(select, rules)
-    arrays = {t.index: (known[t.index], _root(anchor, t)) for t, _, _ in candidates.members}
+    arrays = {t.index: (known[t.index], _sources.root(anchor, t)) for t, _, _ in candidates.members}
     old, root = sample_all(candidates, rules.seed, arrays)
     probes = select.probes._replace(v=old.v)
     # Eq. 1 needs fresh gradients, so its first round comes after the switch.

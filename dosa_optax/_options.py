@@ -9,7 +9,7 @@ from dosa_optax._maths.sketch import Backend
 from dosa_optax._maths.tiers import TIERS
 
 # A tree with the parameters' structure, a prefix of one, or a function from parameters to one.
-# A mask of booleans may also be patterns of names.
+# A mask of booleans may also be patterns of names, or an NNX filter.
 Mask = Any
 _MOST_STRIPES = 2**16
 

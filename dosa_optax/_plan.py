@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from dosa_optax._advice import optax_size, unmarked_stacks
 from dosa_optax._alias import scale_by_dosa
 from dosa_optax._states import Stages, find
 from dosa_optax._storage.blueprint import total_bytes
@@ -38,6 +39,7 @@ class Plan:
       adamw_bytes: float32 AdamW's state.
       momentum: the format of dense momentum, or None.
       momentum_bytes: the compressed tensors' dense momentum, pinned or not.
+      advice: remarks that follow the table.
     """
 
     rows: tuple[PlanRow, ...]
@@ -48,6 +50,7 @@ class Plan:
     adamw_bytes: int
     momentum: str | None
     momentum_bytes: int
+    advice: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         cells = [
@@ -77,7 +80,7 @@ class Plan:
         ]
         if self.budget_bytes < min(self.floor_bytes, self.adamw_bytes):
             lines.append("The budget is below the floor, so DOSA runs at the floor.")
-        return "\n".join(lines)
+        return "\n".join([*lines, *self.advice])
 
 
 def plan(params: Any, budget: str | float = "10%", **options: Any) -> Plan:
@@ -115,6 +118,7 @@ def plan(params: Any, budget: str | float = "10%", **options: Any) -> Plan:
         ADAMW_BYTES * layout.parameters,
         stages.blend.blueprint.momentum if layout.unpinned else None,
         stages.momentum_bytes,
+        (*optax_size(params, ADAMW_BYTES * layout.parameters), *unmarked_stacks(layout)),
     )
 
 

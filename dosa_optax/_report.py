@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dosa_optax._advice import optax_size, unmarked_stacks
 from dosa_optax._maths.tiers import MOMENTUM, TIERS, V
 from dosa_optax._states import Stages, find
 from dosa_optax._storage.budget import ADAMW_BYTES, format_bytes
@@ -19,6 +20,8 @@ _SCREENFUL = 24
 
 def metrics(state: Any) -> dict[str, jax.Array]:
     """Scalars for a logger. It works under `jit`, and sums over every DOSA state in `state`.
+
+    A state with leading axes, from `vmap` or `pmap`, gives values with those axes.
 
     Returns:
       `step`; `state_bytes` and `share_of_adamw`, of which `momentum_bytes` are dense momentum and
@@ -35,11 +38,13 @@ def metrics(state: Any) -> dict[str, jax.Array]:
       1.0
     """
     found = find(state)
+    if jnp.ndim(found[0].anchor.count):
+        return jax.vmap(metrics)(found)
     layouts = [stages.anchor.blueprint.layout for stages in found]
     parameters = float(max(sum(layout.parameters for layout in layouts), 1))
     selects = [s.select for s in found if s.select is not None and s.select.pool is not None]
-    records = [select.record for select in selects]
-    not_finite = sum(stages.anchor.not_finite for stages in found)
+    records = [_on_device(select.record) for select in selects]
+    not_finite = sum(_on_device(stages.anchor.not_finite) for stages in found)
 
     def count(parts: Any) -> jax.Array:
         return sum(parts, jnp.int32(0))
@@ -47,7 +52,7 @@ def metrics(state: Any) -> dict[str, jax.Array]:
     def pooled(moment: int, among: list[Any]) -> jax.Array:
         def elements(select: Any) -> jax.Array:
             candidates = select.blueprint.candidates
-            shares = candidates.layer_shares(select.ledger.planes[:, moment] > 0)
+            shares = candidates.layer_shares(_on_device(select.ledger.planes)[:, moment] > 0)
             return jnp.sum(shares * candidates.layer_sizes)
 
         return sum(map(elements, among), jnp.float32(0))
@@ -62,13 +67,13 @@ def metrics(state: Any) -> dict[str, jax.Array]:
     without_dense = [select for select in selects if not select.blueprint.momentum]
     size = sum(stages.nbytes for stages in found)
     values = {
-        "step": found[0].anchor.count,
+        "step": _on_device(found[0].anchor.count),
         "state_bytes": jnp.float32(size),
         "share_of_adamw": jnp.float32(size / (ADAMW_BYTES * parameters)),
         "momentum_bytes": jnp.float32(sum(stages.momentum_bytes for stages in found)),
         "pool_bytes": jnp.float32(sum(stages.pool_bytes for stages in found)),
         "pages": count(select.blueprint.pages for select in selects),
-        "pages_used": count(select.ledger.planes.sum(dtype=jnp.int32) for select in selects),
+        "pages_used": count(_on_device(s.ledger.planes).sum(dtype=jnp.int32) for s in selects),
         "promotions": count(record.promotions for record in records),
         "evictions": count(record.evictions for record in records),
         "rounds": count(record.rounds for record in records),
@@ -79,8 +84,20 @@ def metrics(state: Any) -> dict[str, jax.Array]:
         "finite": not_finite == 0,
     }
     if alphas := [s.blend.alpha for s in found if s.blend and s.blend.alpha is not None]:
-        values["alpha"] = jnp.concatenate(alphas).mean()
+        values["alpha"] = jnp.concatenate(_on_device(alphas)).mean()
     return values
+
+
+def _on_device(small: Any) -> Any:
+    """JAX does no arithmetic on a state that was offloaded to the host."""
+
+    def fetch(x: Any) -> Any:
+        offloaded = jax.typeof(x).memory_space == jax.memory.Space.Host
+        if offloaded and not isinstance(x, jax.core.Tracer):
+            return jax.device_put(x, x.sharding.with_memory_kind("device"))
+        return jax.device_put(x, jax.memory.Space.Device) if offloaded else x
+
+    return jax.tree.map(fetch, small)
 
 
 class Holding(NamedTuple):
@@ -121,7 +138,8 @@ def report(state: Any, params: Any = None, *, full: bool = False) -> Report:
 
     Args:
       state: any optimizer state that contains DOSA's.
-      params: the parameters; with them the table also counts those that DOSA does not handle.
+      params: the parameters; with them the table also counts those that DOSA does not handle,
+        and gives the size of `optax.adamw` for 16-bit ones.
       full: list every promotion. Otherwise a long table adds up tensors that differ by a number.
 
     Examples:
@@ -145,6 +163,7 @@ def report(state: Any, params: Any = None, *, full: bool = False) -> Report:
     ]
     if (others := len(named_leaves(params)) - sum(len(x.tensors) for x in layouts)) > 0:
         lines[-1] += f" Not handled by DOSA: {others}."
+    lines += [*optax_size(params, adamw), *(x for each in layouts for x in unmarked_stacks(each))]
     formats = {s.blend.blueprint.momentum for s in found if s.momentum_bytes} - {None}
     if formats:
         size = format_bytes(sum(stages.momentum_bytes for stages in found))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from dosa_optax._maths.numerics import clean
+from dosa_optax._maths.numerics import as_real, clean
 from dosa_optax._maths.scores import descent_from_products
 from dosa_optax._promotion.design import SelectState
 from dosa_optax._promotion.sampling import sample_all
@@ -62,7 +62,7 @@ def observe(state: Any, grads: Any) -> Any:
             "This optimizer scores on the next training gradient and takes no batches. Build it "
             "with promotion=dosa.Promotion(gradients='batches')."
         )
-    by_name = {leaf.name: leaf.value for leaf in named_leaves(grads)}
+    by_name = {leaf.name: as_real(leaf.value) for leaf in named_leaves(grads)}
 
     def add_batch(stage: Any) -> Any:
         if not isinstance(stage, SelectState) or getattr(stage.probes, "batches", None) is None:

@@ -4,14 +4,17 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 
 from dosa_optax._promotion.design import SelectState
 from dosa_optax._stages.anchor import AnchorState
 from dosa_optax._stages.blend import BlendState
 from dosa_optax._stages.sketch import SketchState
 from dosa_optax._storage import mirror, placement
-from dosa_optax._storage.blueprint import FORMAT_VERSION, Blueprint, total_bytes
+from dosa_optax._storage.blueprint import FORMAT_VERSION, Blueprint, Slot, total_bytes
+from dosa_optax._storage.boxes import is_box
+from dosa_optax._storage.layout import Tensor
+from dosa_optax._storage.trees import ROOT, spell
 
 _FIELDS = {AnchorState: "anchor", SketchState: "sketch", SelectState: "select", BlendState: "blend"}
 
@@ -53,10 +56,11 @@ def is_stage(node: Any) -> bool:
 def find(state: Any) -> list[Stages]:
     """Every DOSA optimizer in `state`; `optax.partition` can hold several."""
     found: list[Stages] = []
-    for stage in filter(is_stage, jax.tree.leaves(state, is_leaf=is_stage)):
-        if isinstance(stage, AnchorState):
+    for node in jax.tree.leaves(state, is_leaf=lambda x: is_stage(x) or mirror.is_spread(x)):
+        stage = mirror.gathered(node) if mirror.is_spread(node) else node
+        if isinstance(stage, AnchorState) and is_stage(stage):
             found.append(Stages(mirror.bare(stage)))
-        elif found:
+        elif found and is_stage(stage):
             found[-1] = found[-1].with_stage(stage)
     if not found:
         raise ValueError(
@@ -85,7 +89,8 @@ def check_state(state: Any) -> None:
             if stage is None:
                 continue
             header = stage.header
-            header = header.addressable_data(0) if isinstance(header, jax.Array) else header
+            local = not isinstance(header, jax.Array) or header.is_fully_addressable
+            header = header if local else header.addressable_data(0)
             saved = np.asarray(header).reshape(-1, 2)
             # Zeros are a fresh start.
             saved = saved[saved.any(axis=1)]
@@ -106,7 +111,8 @@ def state_shardings(state: Any, mesh: Mesh) -> Any:
     """A `NamedSharding` for each leaf of an optimizer state, for `out_shardings` or a restore.
 
     Args:
-      state: the state, or its `jax.eval_shape`. Leaves of other transformations are replicated.
+      state: the state, or its `jax.eval_shape`. Other transformations' buffers follow the
+        parameters that they mirror, and their other leaves are replicated.
       mesh: the device mesh. Axes of `Sharding.specs` that it lacks are ignored.
 
     Examples:
@@ -117,13 +123,26 @@ def state_shardings(state: Any, mesh: Mesh) -> Any:
       >>> dosa.state_shardings(shapes, mesh)[3].mu.spec == jax.P("data")
       True
     """
-    find(state)
+    layouts = [stages.anchor.blueprint.layout for stages in find(state)]
+    tensors = {tensor.name: tensor for layout in layouts for tensor in layout.tensors}
 
-    def of(node: Any) -> Any:
-        if not is_stage(node):
-            return NamedSharding(mesh, PartitionSpec())
-        slots = jax.tree.leaves(node.blueprint.slots)
+    def of(path: tuple[Any, ...], node: Any) -> Any:
+        if is_stage(node):
+            placement.warn_if_replicated(node.blueprint, mesh)
+            slots = jax.tree.leaves(node.blueprint.slots)
+        else:
+            slots = [
+                _mirroring(tensors, spell(path), np.shape(leaf)) for leaf in jax.tree.leaves(node)
+            ]
         shardings = (placement.sharding_on(mesh, slot.spec, slot.shape) for slot in slots)
         return jax.tree.unflatten(jax.tree.structure(node), shardings)
 
-    return jax.tree.map(of, state, is_leaf=is_stage)
+    return jax.tree.map_with_path(of, state, is_leaf=lambda x: is_stage(x) or is_box(x))
+
+
+def _mirroring(tensors: dict[str, Tensor], path: tuple[str, ...], shape: tuple[int, ...]) -> Slot:
+    """Another transformation's leaf, sharded as the parameter whose name ends its path."""
+    for name in ("/".join(path[start:]) or ROOT for start in range(len(path) + 1)):
+        if name in tensors and tensors[name].own_shape == shape:
+            return Slot(shape, spec=tensors[name].own_spec)
+    return Slot(shape)

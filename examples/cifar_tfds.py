@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow_datasets as tfds
+from tensorflow_datasets.core.download.download_manager import NonMatchingChecksumError
 
 from examples.cli import InputError
 from examples.images import Images
@@ -55,6 +56,11 @@ def read_split(split: str, data_dir: Path | None) -> Images:
         raise InputError(
             f"Could not prepare CIFAR-100 in {builder.data_dir} ({error}). "
             "Check the connection and --data-dir, or pass local files with --arrays."
+        ) from None
+    except NonMatchingChecksumError:
+        raise InputError(
+            f"What {ARCHIVE_URL} served has the wrong checksum: it was cut short, or a proxy sent "
+            "another page. Try again, or pass local files with --arrays."
         ) from None
     source = builder.as_data_source(split=split)
     examples = [source[index] for index in range(len(source))]

@@ -23,6 +23,8 @@ class GPTConfig:
     tie_head: bool = True
     use_bias: bool = True
     norm_epsilon: float = 1e-5
+    mlp_width: int | None = None
+    """None is four times the width."""
 
     def __post_init__(self) -> None:
         if self.width % self.heads:
@@ -55,7 +57,8 @@ class Block(nn.Module):
         query, key, value = jnp.unstack(qkv.reshape(*x.shape[:2], 3, config.heads, -1), axis=2)
         attended = jax.nn.dot_product_attention(query, key, value, is_causal=self.causal)
         x += _dense(config, config.width, "attention_out")(attended.reshape(x.shape))
-        hidden = nn.gelu(_dense(config, 4 * config.width, "mlp_in")(_norm(config, "mlp_norm")(x)))
+        mlp_in = _dense(config, config.mlp_width or 4 * config.width, "mlp_in")
+        hidden = nn.gelu(mlp_in(_norm(config, "mlp_norm")(x)))
         return x + _dense(config, config.width, "mlp_out")(hidden)
 
 

@@ -1,5 +1,6 @@
 """GPT-2 weights and tokenizers from the Hugging Face Hub or from a folder."""
 
+import functools
 import json
 from pathlib import Path
 from typing import Any
@@ -81,6 +82,7 @@ def load_config(folder: Path) -> gpt.GPTConfig:
         depth=stored["n_layer"],
         heads=stored["n_head"],
         norm_epsilon=stored["layer_norm_epsilon"],
+        mlp_width=stored.get("n_inner"),
     )
 
 
@@ -109,15 +111,19 @@ def load_params(folder: Path, config: gpt.GPTConfig) -> Any:
 
 
 def tokenize(folder: Path, text: str) -> np.ndarray:
-    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    if tokenizers.__version__.startswith("0."):
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        encode = tokenizer.encode
+    else:
+        encode = functools.partial(tokenizer.compile().encode, padding=None, truncation=None)
     # In pieces, because a Python list of WikiText-103's tokens would take gigabytes.
     pieces, start = [], 0
     while start < len(text):
         end = text.find("\n", start + 1_000_000)
         end = len(text) if end < 0 else end
-        encoding = tokenizer.encode(
-            text[start:end], add_special_tokens=False, padding=None, truncation=None
-        )
+        encoding = encode(text[start:end], add_special_tokens=False)
         pieces.append(np.asarray(encoding.ids, np.int32))
         start = end
     return np.concatenate(pieces)

@@ -38,6 +38,7 @@ OPTIONS = {
         promotion=dosa.Promotion(directions="sketch", interval=2),
         sharding=dosa.Sharding({"rows": jax.P(None, "x"), "stack": None, "bias": None}),
     ),
+    "subspace": dict(budget="25%", momentum="rank2", promotion=dosa.Promotion(interval=2)),
     "default": dict(budget="25%", stacked=only("stack"), promotion=dosa.Promotion(interval=2)),
 }
 

@@ -7,6 +7,7 @@ import pytest
 import dosa_optax as dosa
 from benchmarks import coverage
 from dosa_optax import theory
+from dosa_optax._maths import evidence, scores
 from tests import reference
 from tests.support import held, run
 
@@ -55,13 +56,32 @@ def test_the_certificate_covers_the_true_score(options):
 
 def test_the_empirical_radii_cover_and_are_useful():
     for found in (
-        coverage.algorithm_1(12, "empirical"),
+        coverage.algorithm_1(25, "empirical", probes=128),
         coverage.horizon(10, deviation=0.5),
         coverage.running_mean(1000, correlation=0.0),
         coverage.running_mean(1000, correlation=0.5),
     ):
-        assert found.share > 0.85
-        assert found.radius_over_score < 2
+        assert found.share > 0.9
+        assert found.radius_over_score < 1
+
+
+def test_a_few_probes_of_skewed_terms_still_cover():
+    assert coverage.algorithm_1(50, "empirical").share > 0.93
+
+
+@pytest.mark.parametrize(("freedom", "quantile"), [(1, 12.706), (2, 4.303), (5, 2.571), (60, 2.0)])
+def test_the_student_quantile_is_the_tables(freedom, quantile):
+    for given in freedom, np.float32(freedom):
+        assert evidence.critical_value(0.95, given) == pytest.approx(quantile, rel=1e-3)
+
+
+def test_a_gradient_from_after_the_step_needs_no_cross_term():
+    w, step, extra = np.random.default_rng(0).normal(size=(3, 8))
+    # The loss is 3 |w|**2 / 2.
+    gain = 1.5 * (np.sum((w + step) ** 2) - np.sum((w + step + extra) ** 2))
+    before = scores.descent_from_products(3 * w @ extra, step @ extra, extra @ extra, 3.0)
+    after = scores.descent_after_step(3 * (w + step) @ extra, extra @ extra, 3.0)
+    np.testing.assert_allclose([before, after], gain, rtol=1e-5)
 
 
 def known_problem():

@@ -3,7 +3,9 @@
 import chex
 import jax
 import numpy as np
+import optax
 import pytest
+from flax import nnx
 
 import dosa_optax as dosa
 from tests.support import abstract, gradient_stream, run
@@ -75,3 +77,61 @@ def test_layers_along_another_axis_train_and_convert_as_those_along_the_first():
     np.testing.assert_allclose(np.moveaxis(updates[-1], 1, 0), expected[-1], atol=1e-5)
     converted = dosa.convert(state, second, moved[0])
     chex.assert_trees_all_close(converted[0].nu, state[0].nu, rtol=1e-4)
+
+
+def test_nnx_filters_and_patterns_serve_as_masks():
+    params = nnx.state(nnx.LoRALinear(64, 64, lora_rank=32, rngs=nnx.Rngs(0)))
+    for mask in (
+        nnx.LoRAParam,
+        nnx.PathContains("lora"),
+        nnx.Not([nnx.PathContains("kernel"), nnx.PathContains("bias")]),
+    ):
+        rows = dosa.plan(params, "99%", pins={"v": mask}).rows
+        assert [row.name for row in rows if "pinned" in row.storage] == [
+            "lora/lora_a",
+            "lora/lora_b",
+        ]
+    ones = {"bias": np.ones(2, "f4"), "kernel": np.ones(2, "f4")}
+    tx = dosa.dosa(1.0, weight_decay=0.5, mask="*kernel")
+    (updates,), _ = run(tx, [jax.tree.map(np.zeros_like, ones)], ones)
+    assert (updates["bias"][0], updates["kernel"][0]) == (0, -0.5)
+
+
+@pytest.mark.parametrize("name", ["stacked", "orthogonalize"])
+def test_a_function_that_inject_hyperparams_takes_for_a_schedule(name):
+    options = {"learning_rate": 0.1, name: lambda tree: jax.tree.map(lambda x: x.ndim == 3, tree)}
+    tx = optax.inject_hyperparams(dosa.dosa)(**options)
+    with pytest.raises(TypeError, match=rf"static_args=\('{name}',\)"):
+        jax.eval_shape(tx.update, PARAMS, jax.eval_shape(tx.init, PARAMS), PARAMS)
+    state = jax.eval_shape(optax.inject_hyperparams(dosa.dosa, name)(**options).init, PARAMS)
+    assert "learning_rate" in state.hyperparams
+
+
+def test_an_unmarked_stack_gets_a_hint():
+    assert "4 scanned layers, pass stacked='layers/*'" in str(dosa.plan(PARAMS))
+    assert "scanned" not in str(dosa.plan(PARAMS, stacked="layers/*"))
+    others = {"conv": {"a": (3, 3, 8, 64), "b": (3, 3, 64, 8)}, "out": {"kernel": (4, 16, 64)}}
+    assert "scanned" not in str(dosa.plan(abstract(others)))
+
+
+def test_both_of_adamws_sizes_are_shown_for_bfloat16():
+    params = abstract((256, 256), "bfloat16")
+    for text in dosa.plan(params, "100%"), dosa.report(dosa.dosa(0.1).init(params), params):
+        assert "512.0 KiB" in str(text)
+        assert "optax.adamw keeps 256.0 KiB" in str(text)
+    assert "optax.adamw" not in str(dosa.plan(PARAMS))
+
+
+def test_no_momentum_is_bought_at_a_b1_of_zero():
+    plan = dosa.plan(PARAMS, b1=0.0)
+    assert plan.momentum_bytes == 0 < plan.pool_bytes
+
+
+@pytest.mark.parametrize(
+    ("shapes", "stacked"),
+    [([(4096, 8), (8, 4096)] * 8, None), ([(512, 64, 32)], True)],
+    ids=["adapters", "small slices"],
+)
+def test_thin_tensors_pay_little_beyond_their_momentum(shapes, stacked):
+    plan = dosa.plan(abstract(shapes), "20%", momentum="int8", stacked=stacked)
+    assert plan.momentum_bytes < 1.04 * plan.adamw_bytes / 8

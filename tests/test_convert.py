@@ -9,7 +9,14 @@ import pytest
 
 import dosa_optax as dosa
 from tests.problems import planted_momentum, planted_v
-from tests.support import assert_pages_have_one_owner, gradient_stream, run, share_of, state_bytes
+from tests.support import (
+    assert_pages_have_one_owner,
+    gradient_stream,
+    rms,
+    run,
+    share_of,
+    state_bytes,
+)
 
 
 def continuation(problem, tx):
@@ -106,6 +113,37 @@ def test_anchors_and_sketches_are_as_if_trained_from_the_start(options):
     chex.assert_trees_all_close(converted[1].v, trained[1].v, rtol=1e-2, atol=1e-2)
 
 
+def test_an_embedding_that_grew_keeps_its_old_rows_and_starts_the_new_ones():
+    grads, tx = gradient_stream((72, 64), 41), dosa.scale_by_dosa("100%")
+    expected, _ = run(optax.scale_by_adam(), grads)
+    _, state = run(optax.scale_by_adam(), [grad[:64] for grad in grads[:40]])
+    (update,), _ = run(tx, grads[40:], state=dosa.convert(state, tx, grads[0]))
+    np.testing.assert_allclose(update[:64], expected[-1][:64], atol=1e-4)
+    assert (np.sign(update[64:]) == np.sign(grads[40][64:])).all()
+    assert 0.05 < rms(update[64:]) < 0.15
+
+
+def test_moments_are_read_with_the_old_decays_and_written_with_the_new():
+    ones, tx = np.ones((8, 8), "f4"), dosa.scale_by_dosa(b1=0.8)
+    _, adam = run(optax.scale_by_adam(b2=0.9), [ones] * 10)
+    _, ours = run(dosa.scale_by_dosa(b2=0.9), [ones] * 10)
+    for state in dosa.convert(adam, tx, ones, b1=0.9, b2=0.9), dosa.convert(ours, tx, ones):
+        np.testing.assert_allclose(state[0].nu, 1 - 0.999**10, rtol=1e-3)
+        np.testing.assert_allclose(state[3].mu, 1 - 0.8**10, rtol=1e-3)
+
+
+def test_adafactors_factors_become_the_anchor():
+    grads = gradient_stream({"w": (130, 160), "b": (64,)}, 5)
+    _, state = run(optax.adafactor(1.0), grads)
+    converted = dosa.convert(state, dosa.dosa(1.0, budget=0.0), grads[0])[0][0]
+    v = 0.0
+    for count, grad in enumerate(grads, start=1):
+        v += count**-0.8 * (grad["w"] ** 2 - v)
+    np.testing.assert_allclose(converted.nu["w"], v.mean(0, keepdims=True), rtol=1e-3)
+    np.testing.assert_allclose(converted.factors["w"][0], v.mean(1, keepdims=True), rtol=1e-3)
+    np.testing.assert_allclose(converted.nu["b"] / (1 - 0.999**5), state[0].v["b"], rtol=1e-3)
+
+
 def test_states_that_cannot_be_converted():
     params = gradient_stream(SHAPES, 1)[0]
     adamw = optax.adamw(1.0).init(params)
@@ -114,6 +152,15 @@ def test_states_that_cannot_be_converted():
         (adamw, optax.adamw(1.0), params, "must contain DOSA"),
         (adamw, dosa.dosa(optax.constant_schedule(1.0)), params, "with a schedule exactly if"),
         (adamw, dosa.dosa(1.0), {"w": params["w"]}, "other shapes"),
+        (adamw, dosa.dosa(1.0), {"b": params["b"], "x": params["w"]}, r"w \(64, 64\) where .* x"),
+        (adamw, dosa.dosa(1.0), params | {"b": params["b"][:8]}, "not shrink"),
+        (adamw, dosa.dosa(1.0, b2=0.95), params, "Pass that to `convert` as `b2=`"),
+        (
+            optax.chain(optax.adamw(1.0), optax.trace(0.9)).init(params),
+            optax.chain(dosa.dosa(1.0), optax.scale_by_rms()),
+            params,
+            "has trace/b .* has nu/b",
+        ),
     ]:
         with pytest.raises(ValueError, match=message):
             dosa.convert(state, new, given)

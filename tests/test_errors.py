@@ -83,9 +83,7 @@ def test_invalid_grouped_options(group, field, value):
         group(**{field: value})
 
 
-@pytest.mark.parametrize(
-    ("dtype", "remedy"), [("int32", "set_to_zero"), ("complex64", "imaginary")]
-)
+@pytest.mark.parametrize(("dtype", "remedy"), [("int32", "set_to_zero"), ("bool", "Cast it")])
 def test_unsupported_dtypes(dtype, remedy):
     bad = {**PARAMS, "w": jax.ShapeDtypeStruct((128, 128), dtype)}
     with pytest.raises(TypeError, match=f"parameter 'w' is {dtype}.*{remedy}"):

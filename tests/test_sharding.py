@@ -19,7 +19,7 @@ from jax import P
 from jax.sharding import AxisType, NamedSharding
 
 import dosa_optax as dosa
-from tests.support import EVERY_OTHER_STEP, gradient_stream, training_step
+from tests.support import EVERY_OTHER_STEP, abstract, gradient_stream, training_step
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs 8 devices")
 
@@ -250,3 +250,55 @@ def test_two_processes_agree():
     assert [worker.returncode for worker in workers] == [0, 0]
     assert reports[0] == reports[1]
     assert "exact v" in reports[0]
+
+
+def test_state_follows_its_parameters_to_another_device():
+    device = jax.devices()[3]
+    state = optimizer().init(jax.device_put(GRADS[0], device))
+    assert {each for leaf in jax.tree.leaves(state) for each in leaf.devices()} == {device}
+
+
+def test_wrappers_buffers_follow_the_parameters():
+    sizes, specs = LAYOUTS["both"]
+    tx = optax.MultiSteps(optax.chain(optimizer(specs), optax.ema(0.9)), 2)
+    shardings = dosa.state_shardings(jax.eval_shape(tx.init, GRADS[0]), make_mesh(sizes))
+    for buffers in shardings.acc_grads, shardings.inner_opt_state[1].ema:
+        assert buffers["up"].spec == P("x", "y")
+        assert buffers["heads"].spec == P("y", "x", None)
+    assert shardings.mini_step.is_fully_replicated
+
+
+def test_more_devices_than_stripes_warns_with_the_cost():
+    mesh, shapes = jax.sharding.AbstractMesh((256,), ("x",)), abstract((8192, 8192))
+    state = jax.eval_shape(optimizer(P("x")).init, shapes)
+    with pytest.warns(UserWarning, match=r"MiB of DOSA's state is replicated.*stripes=256"):
+        dosa.state_shardings(state, mesh)
+    state = jax.eval_shape(dosa.dosa(0.1, sharding=dosa.Sharding(P("x"), stripes=256)).init, shapes)
+    assert "x" in dosa.state_shardings(state, mesh)[0][2].pool.spec
+
+
+@pytest.mark.parametrize(
+    ("specs", "options"),
+    [
+        ({"a": P("x"), "b": P(("x", "y"), P.UNCONSTRAINED)}, {}),
+        ({"a": P("x", "y"), "b": P(None, "x")}, {"momentum": "rank2"}),
+    ],
+    ids=["mixed specs", "a subspace"],
+)
+def test_nothing_the_size_of_a_shard_moves(specs, options):
+    mesh, tx = make_mesh({"x": 4, "y": 2}), optimizer(specs, **options)
+    params = {
+        name: jax.ShapeDtypeStruct(
+            (2048, 2048),
+            "float32",
+            sharding=NamedSharding(mesh, P(*(a for a in spec if a is not P.UNCONSTRAINED))),
+        )
+        for name, spec in specs.items()
+    }
+    state = jax.eval_shape(tx.init, params)
+    state = jax.tree.map(
+        lambda x, s: x.update(sharding=s), state, dosa.state_shardings(state, mesh)
+    )
+    with jax.set_mesh(mesh):
+        hlo = jax.jit(training_step(tx)).lower(params, state, params).compile().as_text()
+    assert largest_transfer(hlo) < 2048 * 2048 / 8

@@ -145,6 +145,12 @@ def test_an_unrolled_model(microbatches):
         (optax.adamw(0.01), None),
         (dosa.dosa(0.01, budget="100%", stacked=STACKED, nesterov=True), None),
         (optimizer("20%", anchor="8bit", momentum=None, pins=dosa.Pins(floor=True)), None),
+        (
+            optimizer(
+                "7%", momentum="rank1", orthogonalize="layers/*", multiply_by_parameter_scale=True
+            ),
+            None,
+        ),
         (optax.chain(optax.clip(0.01), SIMPLE, optax.ema(0.5)), None),
         (optax.chain(SIMPLE, optax.clip_by_block_rms(0.005)), "clip_by_block_rms mixes its layers"),
         (
@@ -158,7 +164,16 @@ def test_an_unrolled_model(microbatches):
             "frozen",
         ),
     ],
-    ids=["adamw", "exact", "8bit", "element-wise links", "a link over layers", "blend", "frozen"],
+    ids=[
+        "adamw",
+        "exact",
+        "8bit",
+        "orthogonalised subspace",
+        "element-wise links",
+        "a link over layers",
+        "blend",
+        "frozen",
+    ],
 )
 def test_other_optimizers(tx, why):
     assert compare(tied_loss, tx)[0]["layers/w"] == why

@@ -55,6 +55,21 @@ def widen(gradient: jax.Array) -> jax.Array:
     return gradient.astype(jnp.float32)
 
 
+def as_real(x: ArrayLike) -> jax.Array:
+    """A complex array's real and imaginary parts, along a new last axis. A real one as it is."""
+    x = jnp.asarray(x)
+    return jnp.stack([x.real, x.imag], axis=-1) if jnp.iscomplexobj(x) else x
+
+
+@jax.custom_jvp
+def straight_through(value: jax.Array, smooth: jax.Array) -> jax.Array:
+    """`value`, with the derivative of `smooth`."""
+    return value
+
+
+straight_through.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
+
+
 def newest_weight(decay: ArrayLike, count: ArrayLike) -> jax.Array:
     """Weight of sample number `count` in an average that is bias-corrected at every step."""
     decay, count = jnp.asarray(decay, jnp.float32), jnp.asarray(count, jnp.float32)

@@ -56,10 +56,16 @@ class AnchorState(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class AnchorBlueprint(Blueprint):
-    """`request` has the options of the `scale_by_dosa` that made this, if one did."""
+    """The anchors.
+
+    Attributes:
+      request: the options of the `scale_by_dosa` that made this, if one did.
+      decays: `b1` and `b2` at `init`, unless they were traced. Only `convert` reads them.
+    """
 
     anchor: anchors.Anchor
     request: tuple[tuple[str, str], ...] = ()
+    decays: tuple[float | None, ...] = dataclasses.field(default=(None, None), compare=False)
 
     def identity(self) -> list[Any]:
         return ["anchor", [self.kind(tensor).name for tensor in self.layout.compressed]]
@@ -161,7 +167,8 @@ def factored_anchor(
         return UnfinishedDosaUpdate(handoff, settings, treedef, "factored_anchor"), state
 
     def design(params: Any) -> AnchorBlueprint:
-        return design_anchor(hints.layout(params), anchor)
+        decays = tuple(None if isinstance(x, jax.core.Tracer) else float(x) for x in (b1, b2))  # type: ignore[arg-type]
+        return dataclasses.replace(design_anchor(hints.layout(params), anchor), decays=decays)
 
     return optax.GradientTransformation(plumbing.initialiser(design, AnchorState, ("nu",)), update)
 

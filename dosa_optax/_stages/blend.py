@@ -145,6 +145,7 @@ def anchored_blend(
     dtype = _checks.float_dtype_name("mu_dtype", mu_dtype)
     thresholds = _checks.clipping_thresholds(clipping_threshold)
     _checks.require_static("multiply_by_parameter_scale", multiply_by_parameter_scale)
+    _checks.require_mask("orthogonalize", orthogonalize)
     hints = Hints(stacked, pins, sharding)
 
     def apply(updates: Any, state: BlendState, params: Any = None) -> tuple[Any, BlendState]:
@@ -179,7 +180,7 @@ def anchored_blend(
         inputs = handoff, scalar(None if isinstance(given, str) else given), shared, scales
         state, _, leaves = plumbing.advance(step, state, *inputs, like=lambda _: handoff.grads)
         tensors = blueprint.layout.tensors
-        return received.treedef.unflatten(map(Tensor.in_own_axes, tensors, leaves)), state
+        return received.treedef.unflatten(map(Tensor.as_given, tensors, leaves)), state
 
     def design(params: Any) -> BlendBlueprint:
         layout = hints.layout(params)

@@ -13,6 +13,7 @@ from dosa_optax import _checks, _xla
 from dosa_optax._layers import Operands, per_tensor
 from dosa_optax._maths import hashing, rule
 from dosa_optax._maths.momentum import rank_of
+from dosa_optax._maths.numerics import straight_through
 from dosa_optax._maths.tiers import MOMENTUM, V
 from dosa_optax._options import Mask, Pins, Promotion, Sharding
 from dosa_optax._promotion.candidates import Member
@@ -167,7 +168,13 @@ def _step(
     ledger = ledger._replace(age=age, written=nbytes.astype(jnp.int8), peak=peak)
     sampled = tuple(map(jnp.concatenate, zip(*samples, strict=True)))
     # The pool stays out of `cond`, whose outputs XLA would copy.
-    state = identify(state._replace(pool=None, ledger=ledger), rules, sampled, handoff.hyper, count)
+    state = identify(
+        state._replace(pool=None, ledger=ledger),
+        rules,
+        sampled,
+        jax.lax.stop_gradient(handoff.hyper),
+        count,
+    )
     return state._replace(pool=pool), (grads, patches)
 
 
@@ -182,7 +189,11 @@ def _step_tensor(
     pooled: Any,
 ) -> tuple[Any, ...]:
     """Reads the probes, then patches the gradient."""
-    (source, energy), (first_tile, step, sketches) = own, shared
+    # Reverse mode cannot enter a loop of dynamic length. A patch takes the anchor's derivative.
+    smooth = own[0]
+    (source, energy), (first_tile, step, sketches), pooled = jax.lax.stop_gradient(
+        (own, shared, pooled)
+    )
 
     def read() -> Any:
         if not probes:
@@ -197,6 +208,12 @@ def _step_tensor(
     paged = dataclasses.replace(paged, matrix=paged.matrix.at(layer), tiling=tiling)
     source = dataclasses.replace(source, grad=grad)
     grad, pool, peak, mean_square = paging.advance(paged, source, energy, *pooled, first, step)
+    like = smooth.grad
+    if not paged.rescaled:
+        held = jax.lax.dynamic_slice_in_dim(step.ledger.planes, first, tiling.tiles).any(axis=1)
+        like = jnp.where(tiling.spread(held), smooth.direction(step.hyper), like).astype(like.dtype)
+    energy_as_given = jnp.mean(own[1], paged.matrix.across, keepdims=True)
+    grad, mean_square = map(straight_through, (grad, mean_square), (like, energy_as_given))
     return grad, mean_square, sampled, pool, peak
 
 

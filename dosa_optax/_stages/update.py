@@ -12,7 +12,14 @@ from dosa_optax._maths import hashing, rule, sketch, subspace
 from dosa_optax._maths.blend import blend
 from dosa_optax._maths.matrix import Matrix
 from dosa_optax._maths.momentum import predicted_mean_square
-from dosa_optax._maths.numerics import Hyperparameters, clean, narrow, ratio, widen
+from dosa_optax._maths.numerics import (
+    Hyperparameters,
+    clean,
+    narrow,
+    ratio,
+    straight_through,
+    widen,
+)
 from dosa_optax._stages.handoff import AVERAGED, GRADIENT, Patch, Source
 from dosa_optax._stages.sketch import Sketched
 from dosa_optax._storage.dense import DenseMomentum, Stored
@@ -113,7 +120,11 @@ def compressed(
     update = kept * dense.read(stored) + added
     if not unrounded:
         update = dense.format.repayment(dense.read(written), update, decay)
-    return narrow(kept * update + added if nesterov else update, source.grad.dtype), written
+    update = kept * update + added if nesterov else update
+    if dense.format.is_integer:
+        # Integers carry no derivative to later steps, so this one takes all that the sum would.
+        update = straight_through(update, clip * direction)
+    return narrow(update, source.grad.dtype), written
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

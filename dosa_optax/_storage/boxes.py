@@ -32,5 +32,15 @@ def boxed_like(box: Any, array: jax.Array, names: tuple[Any, ...]) -> Any:
     return copy
 
 
+def with_blueprint(nodes: list[Any], header: jax.Array, blueprint: Any) -> Any:
+    """`nnx.state` drops static nodes but keeps metadata, so among variables the header has it."""
+    kind = next((type(node) for node in nodes if _is_variable(node)), None)
+    return header if kind is None else kind(header, dosa_blueprint=blueprint)
+
+
+def blueprint_of(header: Any) -> Any:
+    return header.get_metadata().get("dosa_blueprint") if _is_variable(header) else None
+
+
 def _is_variable(node: Any) -> bool:
     return hasattr(type(node), "get_metadata")

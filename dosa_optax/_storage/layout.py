@@ -9,9 +9,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from dosa_optax._checks import as_options
+from dosa_optax._checks import as_options, require_mask
 from dosa_optax._maths.matrix import Matrix
 from dosa_optax._maths.momentum import FORMATS
+from dosa_optax._maths.numerics import as_real
 from dosa_optax._options import Mask, Pins, Sharding, Stacked
 from dosa_optax._storage.specs import (
     Axes,
@@ -40,6 +41,7 @@ class Tensor:
       why_exact: the reason it has dense AdamW state, or None if it is compressed.
       pins: the names of the `Pins` fields that select it.
       layer_axis: where the parameter has the axis that is first in `matrix`, `spec` and the state.
+      is_complex: every shape here then ends in an axis for the real and the imaginary part.
     """
 
     index: int
@@ -50,12 +52,18 @@ class Tensor:
     pins: tuple[str, ...]
     striping: Striping
     layer_axis: int = 0
+    is_complex: bool = False
 
     def layers_first(self, x: jax.Array) -> jax.Array:
         return jnp.moveaxis(x, self.layer_axis, 0) if self.layer_axis else x
 
     def in_own_axes(self, x: jax.Array) -> jax.Array:
         return jnp.moveaxis(x, 0, self.layer_axis) if self.layer_axis else x
+
+    def as_given(self, x: jax.Array) -> jax.Array:
+        """An update in the parameter's axes and field."""
+        x = self.in_own_axes(x)
+        return jax.lax.complex(x[..., 0], x[..., 1]) if self.is_complex else x
 
     @property
     def why_whole(self) -> str | None:
@@ -69,8 +77,15 @@ class Tensor:
     @property
     def own_shape(self) -> tuple[int, ...]:
         """The parameter's."""
+        return self._in_own_order(self.shape)
+
+    @property
+    def own_spec(self) -> Spec:
+        return self._in_own_order(self.spec + ((),) * (len(self.shape) - len(self.spec)))
+
+    def _in_own_order(self, entries: tuple[Any, ...]) -> tuple[Any, ...]:
         after = self.layer_axis + 1
-        return (*self.shape[1:after], *self.shape[:1], *self.shape[after:])
+        return (*entries[1:after], *entries[:1], *entries[after:])
 
     @property
     def size(self) -> int:
@@ -147,15 +162,14 @@ class Layout:
                 f"adds {extra}. Call `init` on parameters with the gradients' structure and order."
             )
         for leaf, tensor in zip(leaves, self.tensors, strict=True):
-            if _checked_shape(leaf, "gradient") != tensor.own_shape:
+            shape = _checked_shape(leaf, "gradient") + (2,) * _is_complex(leaf)
+            if (shape, _is_complex(leaf)) != (tensor.own_shape, tensor.is_complex):
                 raise ValueError(
                     f"The gradient of {leaf.name!r} has shape {jnp.shape(leaf.value)}, but the "
                     f"optimizer state was made for {tensor.own_shape}. Call `init` on these "
                     "parameters."
                 )
-        return [
-            t.layers_first(jnp.asarray(x.value)) for t, x in zip(self.tensors, leaves, strict=True)
-        ]
+        return [t.layers_first(as_real(x.value)) for t, x in zip(self.tensors, leaves, strict=True)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -169,6 +183,7 @@ class Hints:
     def __post_init__(self) -> None:
         object.__setattr__(self, "pins", as_options("pins", self.pins, Pins))
         object.__setattr__(self, "sharding", as_options("sharding", self.sharding, Sharding))
+        require_mask("stacked", self.stacked)
 
     def layout(self, params: Any) -> Layout:
         leaves = named_leaves(params)
@@ -177,6 +192,10 @@ class Hints:
         shapes = list(map(moved_first, shapes, axes))
         pins = _resolve_pins(self.pins or Pins(), params)
         matrices = [Matrix.squarest(s, stacked[k] and len(s) > 0) for k, s in enumerate(shapes)]
+        matrices = [
+            each._replace(shape=each.shape + (2,) * _is_complex(leaf))
+            for each, leaf in zip(matrices, leaves, strict=True)
+        ]
         specs, stripe_axes = resolve_specs(self.sharding, params, matrices, axes)
         stripes = stripe_counts(self.sharding or Sharding(), stripe_axes)
 
@@ -187,28 +206,27 @@ class Hints:
             striping = Striping(
                 matrix.shape, stripes, sharded, 1 if 0 in sharded else matrix.layers
             )
-            why_exact = _why_exact(matrix, pins[index])
+            why_exact, form = _why_exact(matrix, pins[index]), (axes[index], _is_complex(leaf))
             tensors.append(
-                Tensor(
-                    index, leaf.name, matrix, spec, why_exact, pins[index], striping, axes[index]
-                )
+                Tensor(index, leaf.name, matrix, spec, why_exact, pins[index], striping, *form)
             )
-        page_length = _page_length(sum(map(math.prod, shapes)), math.prod(stripes))
+        page_length = _page_length(sum(t.size for t in tensors), math.prod(stripes))
         return Layout(tuple(tensors), stripe_axes, stripes, _fit_to_rows(page_length, tensors))
 
 
+def _dtype(leaf: Leaf) -> Any:
+    return leaf.value.dtype if hasattr(leaf.value, "dtype") else jnp.result_type(leaf.value)
+
+
+def _is_complex(leaf: Leaf) -> bool:
+    return jnp.issubdtype(_dtype(leaf), jnp.complexfloating)
+
+
 def _checked_shape(leaf: Leaf, role: str) -> tuple[int, ...]:
-    dtype = leaf.value.dtype if hasattr(leaf.value, "dtype") else jnp.result_type(leaf.value)
-    if not jnp.issubdtype(dtype, jnp.floating):
-        remedy = (
-            "Store its real and imaginary parts apart, or wrap the optimizer in "
-            "optax.contrib.split_real_and_imaginary."
-            if jnp.issubdtype(dtype, jnp.complexfloating)
-            else "Cast it, or freeze it with optax.partition and optax.set_to_zero."
-        )
+    if not jnp.issubdtype(_dtype(leaf), jnp.inexact):
         raise TypeError(
-            f"DOSA needs real floating-point values, but the {role} {leaf.name!r} is {dtype}. "
-            + remedy
+            f"DOSA needs floating-point values, but the {role} {leaf.name!r} is {_dtype(leaf)}. "
+            "Cast it, or freeze it with optax.partition and optax.set_to_zero."
         )
     return tuple(int(size) for size in getattr(leaf.value, "shape", ()))
 

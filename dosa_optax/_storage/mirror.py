@@ -5,6 +5,7 @@ boxes, so that tools written for Adam's state work on it. The stages compute on 
 the same leaves in the same order.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 
 from dosa_optax._storage import placement
 from dosa_optax._storage.blueprint import PerTensor, Slot
-from dosa_optax._storage.boxes import axis_names, boxed_like, is_box
+from dosa_optax._storage.boxes import axis_names, blueprint_of, boxed_like, is_box, with_blueprint
 
 
 def mirrored(state: Any, params: Any) -> Any:
@@ -39,6 +40,8 @@ def mirrored(state: Any, params: Any) -> Any:
     def convert(slot: Slot | PerTensor, value: Any) -> Any:
         if isinstance(slot, PerTensor):
             return like_params(value, slot)
+        if slot is state.blueprint.header:
+            return with_blueprint(nodes, value, state.blueprint)
         return in_box(named_box, value, slot) if any(slot.spec) and named_box is not None else value
 
     slots = state.blueprint.slots
@@ -47,13 +50,34 @@ def mirrored(state: Any, params: Any) -> Any:
 
 def bare(state: Any) -> Any:
     """The bare form, in its own dtypes: users may have cast the leaves."""
-    slots, treedef = jax.tree.flatten(state.blueprint.slots)
-    leaves = jax.tree.leaves(state)
+    return _checked(state.blueprint.slots, jax.tree.leaves(state))
+
+
+def is_spread(node: Any) -> bool:
+    """Whether this is a stage's state as `nnx.state` gives it: mappings, in another order."""
+    return isinstance(node, Mapping) and "header" in node and bool(blueprint_of(node["header"]))
+
+
+def gathered(spread: Any) -> Any:
+    """The bare form of such a state."""
+
+    def leaves(slots: Any, node: Any) -> list[Any]:
+        if not hasattr(slots, "_fields"):
+            return jax.tree.leaves(node)
+        fields = (field for field in slots._fields if field in node)
+        return [leaf for field in fields for leaf in leaves(getattr(slots, field), node[field])]
+
+    slots = blueprint_of(spread["header"]).slots
+    return _checked(slots, leaves(slots, spread))
+
+
+def _checked(design: Any, leaves: list[Any]) -> Any:
+    slots, treedef = jax.tree.flatten(design)
     # `vmap` and `pmap` put axes of their own in front.
     batch = next((jnp.shape(leaf)[:-1] for leaf in leaves), ())
     if list(map(jnp.shape, leaves)) != [(*batch, *slot.shape) for slot in slots]:
         raise ValueError(
-            f"The arrays in this {type(state).__name__} do not have the shapes that `init` gave "
+            f"The arrays in this {type(design).__name__} do not have the shapes that `init` gave "
             "them. Restore a checkpoint into a template from the optimizer that saved it; one of "
             "format 1 needs dosa.migrate."
         )

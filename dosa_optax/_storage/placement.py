@@ -1,6 +1,7 @@
 """Putting state on devices, on Auto and Explicit meshes alike."""
 
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,8 +10,11 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from dosa_optax._storage.blueprint import Blueprint, Slot
+from dosa_optax._storage.budget import format_bytes
 from dosa_optax._storage.layout import Layout
 from dosa_optax._storage.specs import Spec, as_spec, moved_first
+
+_LEAST_WORTH_A_WARNING = 2**20
 
 
 def dividing(spec: Spec, shape: tuple[int, ...], mesh: Mesh | AbstractMesh) -> Spec:
@@ -38,6 +42,9 @@ def allocate(blueprint: Blueprint, params: Any) -> Any:
     meshes = [each.mesh for each in seen if isinstance(each, NamedSharding) and not each.mesh.empty]
     mesh = next((mesh for mesh in meshes if isinstance(mesh, Mesh)), mesh_around(params))
 
+    if mesh is not None:
+        warn_if_replicated(blueprint, mesh)
+
     def spec_of(slot: Slot, mesh: Mesh | AbstractMesh) -> Spec:
         if any(axis in mesh.axis_names for axes in slot.spec for axis in axes):
             return slot.spec
@@ -60,6 +67,22 @@ def allocate(blueprint: Blueprint, params: Any) -> Any:
         return _constrain(array, spec, mesh) if any(spec) else array
 
     return jax.tree.map(create, blueprint.slots)
+
+
+def warn_if_replicated(blueprint: Blueprint, mesh: Mesh | AbstractMesh) -> None:
+    """Of pools and sketches whose stripes a mesh axis does not divide."""
+    layout = blueprint.layout
+    striped = (s for s in jax.tree.leaves(blueprint.slots) if s.follows is None and any(s.spec))
+    size = sum(slot.nbytes for slot in striped)
+    for axes, stripes in zip(layout.stripe_axes, layout.stripes, strict=True):
+        devices = math.prod(mesh.shape.get(axis, 1) for axis in axes)
+        if stripes % devices and size > _LEAST_WORTH_A_WARNING:
+            warnings.warn(
+                f"{format_bytes(size)} of DOSA's state is replicated along {axes}, because its "
+                f"{devices} devices do not divide {stripes} stripes. Pass "
+                f"sharding=dosa.Sharding(..., stripes={devices}).",
+                stacklevel=3,
+            )
 
 
 def keep_sharded(state: Any, inputs: Any) -> Any:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from dosa_optax import _xla
 from dosa_optax._maths import subspace
 from dosa_optax._maths.matrix import Matrix
+from dosa_optax._maths.numerics import lift
 from dosa_optax._maths.subspace import Pair, Subspace
 from dosa_optax._storage.blueprint import beside
 from dosa_optax._storage.dense import Stored
@@ -58,7 +59,7 @@ class SubspaceMomentum:
         """`(D V, D^T U)` for `D = x * row gains * column gains`, which is never stored."""
         matrix, layer = self.matrix, (0,) * self.matrix.stacked
         thin = self._in_tensor_axes(bases)
-        gains = tuple(jnp.asarray(gain)[..., None] for gain in gains)
+        gains = tuple(lift(jnp.asarray(gain), x.ndim)[..., None] for gain in gains)
 
         def onto(side: int, summed: tuple[int, ...], others: tuple[int, ...]) -> jax.Array:
             weights = jnp.squeeze(thin[1 - side] * gains[1 - side], others).astype(x.dtype)

@@ -1,6 +1,7 @@
 """Parameter trees as named leaves, with or without Flax's boxes, and masks over them."""
 
 import fnmatch
+import importlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import optax
 from dosa_optax._storage.boxes import axis_names, is_box
 
 Path = tuple[str, ...]
+ROOT = "(root)"
 
 
 class Leaf(NamedTuple):
@@ -21,7 +23,7 @@ class Leaf(NamedTuple):
 
     @property
     def name(self) -> str:
-        return "/".join(self.path) or "(root)"
+        return "/".join(self.path) or ROOT
 
 
 def named_leaves(tree: Any) -> list[Leaf]:
@@ -66,16 +68,44 @@ def resolve_mask(name: str, mask: Any, params: Any) -> list[bool]:
     """One boolean per parameter. A mask that selects nothing is taken for a misspelt pattern."""
     if mask is None or mask is False:
         return [False] * len(jax.tree.leaves(params))
-    patterns = [mask] if isinstance(mask, str) else mask
-    if isinstance(patterns, list | tuple) and {type(each) for each in patterns} == {str}:
+    if patterns := _patterns(mask):
         return _matching(name, patterns, [leaf.name for leaf in named_leaves(params)])
-    values = per_leaf(name, mask, params)
+    values = _filtered(mask, params) if _is_nnx_filter(mask) else per_leaf(name, mask, params)
     for value in values:
         if value is not None and (np.ndim(value) or value not in (True, False)):
             raise TypeError(f"`{name}` must hold one boolean per parameter; got {value!r}.")
     if values and not any(values):
         raise ValueError(f"`{name}` matches no parameter. Correct its pattern, or leave it out.")
     return [bool(value) for value in values]
+
+
+def _is_nnx_filter(mask: Any) -> bool:
+    """A type of variable, one of NNX's predicates, or a sequence that has one."""
+    if isinstance(mask, list | tuple):
+        return any(map(_is_nnx_filter, mask))
+    is_variable_type = isinstance(mask, type) and hasattr(mask, "get_metadata")
+    return is_variable_type or type(mask).__module__ == "flax.nnx.filterlib"
+
+
+def _filtered(nnx_filter: Any, params: Any) -> list[bool]:
+    predicate = importlib.import_module("flax.nnx.filterlib").to_predicate(nnx_filter)
+    return [
+        predicate(tuple(int(key) if key.isdecimal() else key for key in spell(path)), node)
+        for path, node in jax.tree.leaves_with_path(params, is_leaf=is_box)
+        for _ in jax.tree.leaves(node)
+    ]
+
+
+def as_optax_mask(name: str, mask: Any) -> Any:
+    """Patterns or an NNX filter as a function of the parameters. Any other mask as it is."""
+    if not _patterns(mask) and not _is_nnx_filter(mask):
+        return mask
+    return lambda tree: jax.tree.unflatten(jax.tree.structure(tree), resolve_mask(name, mask, tree))
+
+
+def _patterns(mask: Any) -> Sequence[str]:
+    given = [mask] if isinstance(mask, str) else mask
+    return given if isinstance(given, list | tuple) and set(map(type, given)) == {str} else ()
 
 
 def _matching(name: str, patterns: Sequence[str], names: list[str]) -> list[bool]:

@@ -52,6 +52,14 @@ def test_a_failed_download_points_to_local_arrays(tmp_path, mirror):
         cifar_tfds.read_split("train", tmp_path / "tfds")
 
 
+def test_a_damaged_download_is_named(tmp_path, mirror, monkeypatch):
+    mirror.write_text("<html>Please sign in</html>")
+    (real,) = cifar_tfds.Cifar100Raw.url_infos.values()
+    monkeypatch.setattr(cifar_tfds.Cifar100Raw, "url_infos", {cifar_tfds.ARCHIVE_URL: real})
+    with pytest.raises(InputError, match="wrong checksum"):
+        cifar_tfds.read_split("train", tmp_path / "tfds")
+
+
 def test_the_real_archive_has_a_checksum():
     assert cifar_tfds.Cifar100Raw.url_infos[cifar_tfds.ARCHIVE_URL].checksum
 

@@ -1,0 +1,37 @@
+"""Lets `jax.export` serialise a function of the state. Importing this module registers it."""
+
+import pickle
+
+import jax
+
+from dosa_optax._choose import ChoiceState
+from dosa_optax._maths.evidence import Series
+from dosa_optax._maths.lcb import Bounds
+from dosa_optax._promotion.decision import Record
+from dosa_optax._promotion.design import SelectState
+from dosa_optax._promotion.horizon import HorizonProbes
+from dosa_optax._promotion.one_step import Batches, OneStepProbes
+from dosa_optax._rounding import StochasticRoundState
+from dosa_optax._stages.alpha_rules import Trial
+from dosa_optax._stages.anchor import AnchorState
+from dosa_optax._stages.blend import BlendState
+from dosa_optax._stages.sketch import SketchState
+from dosa_optax._storage.blueprint import Blueprint
+from dosa_optax._storage.pool import Ledger
+
+_STAGES = AnchorState, SketchState, SelectState, BlendState
+_PARTS = Ledger, Record, Bounds, HorizonProbes, OneStepProbes, Batches, Series, Trial
+
+for _tuple in (*_STAGES, *_PARTS, ChoiceState, StochasticRoundState):
+    jax.export.register_namedtuple_serialization(
+        _tuple, serialized_name=f"dosa_optax.{_tuple.__name__}"
+    )
+
+# An exported function is code already, and as much to be trusted as a pickle.
+for _blueprint in Blueprint.__subclasses__():
+    jax.export.register_pytree_node_serialization(
+        _blueprint,
+        serialized_name=f"dosa_optax.{_blueprint.__name__}",
+        serialize_auxdata=pickle.dumps,
+        deserialize_auxdata=pickle.loads,
+    )

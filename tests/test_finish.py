@@ -1,0 +1,78 @@
+"""Orthogonalisation and parameter scaling, against NumPy."""
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import dosa_optax as dosa
+from tests import reference
+from tests.support import abstract, gradient_stream, normal_tree, run, state_bytes
+
+pytestmark = pytest.mark.usefixtures("strict_ranks")
+
+
+def muon(x):
+    """The quintic iteration acts on each singular value alone."""
+    u, s, vt = np.linalg.svd(np.float64(x), full_matrices=False)
+    s /= np.linalg.norm(s)
+    for _ in range(5):
+        s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
+    return 0.2 * max(x.shape) ** 0.5 * (u * s) @ vt
+
+
+def test_every_kind_of_kernel_is_orthogonalised_as_its_matrix():
+    matrices = {"attention": (1, 48, 64), "conv": (1, 72, 16), "stack": (3, 40, 32)}
+    hidden = {"attention": (48, 4, 16), "conv": (3, 3, 8, 16), "stack": (3, 40, 32), "bias": (9,)}
+    grads = gradient_stream({"hidden": hidden, "head": (40, 40)}, 3)
+    options = {"budget": "100%", "stacked": "*/stack"}
+    found = run(dosa.scale_by_dosa(orthogonalize="hidden/*", **options), grads)[0][-1]
+    ahead, plain = (run(optax.scale_by_adam(nesterov=n), grads)[0][-1] for n in (True, False))
+    for name, shape in matrices.items():
+        expected = list(map(muon, ahead["hidden"][name].reshape(shape)))
+        np.testing.assert_allclose(found["hidden"][name].reshape(shape), expected, atol=1e-3)
+    np.testing.assert_allclose(found["head"], plain["head"], atol=1e-4)
+    np.testing.assert_allclose(found["hidden"]["bias"], plain["hidden"]["bias"], atol=1e-4)
+
+
+@pytest.mark.parametrize(("momentum", "least"), [("float32", 0.9999), ("int4", 0.95)])
+def test_compressed_momentum_is_orthogonalised(momentum, least):
+    grads = gradient_stream((128, 64), 30)
+    tx = dosa.scale_by_dosa(0.9, momentum=momentum, orthogonalize=True, promotion={"max_total": 0})
+    directions = (reference.clip(d, 1.0) for d in reference.updates(grads, forget_early=True))
+    *_, ahead = reference.averaged(directions, nesterov=True)
+    found = run(tx, grads)[0][-1]
+    assert np.corrcoef(found.ravel(), muon(ahead).ravel())[0, 1] > least
+    assert np.linalg.norm(found) == pytest.approx(np.linalg.norm(muon(ahead)), rel=0.02)
+
+
+def test_neither_adds_state():
+    params = abstract({"w": (256, 256)})
+    both = dosa.scale_by_dosa(orthogonalize=True, multiply_by_parameter_scale=True)
+    sizes = {state_bytes(jax.eval_shape(tx.init, params)) for tx in (both, dosa.scale_by_dosa())}
+    assert len(sizes) == 1
+
+
+def test_each_layer_is_scaled_by_its_own_parameters():
+    shapes = {"stack": (2, 40, 40), "zero": (8,), "scalar": ()}
+    grads, params = gradient_stream(shapes, 1), normal_tree(shapes)
+    params |= {"stack": params["stack"] * np.array([[[1]], [[5]]]), "zero": np.zeros(8, "f4")}
+    plain, scaled = (
+        run(dosa.scale_by_dosa(0.0, stacked="stack", multiply_by_parameter_scale=s), grads, params)
+        for s in (False, True)
+    )
+    sizes = np.sqrt(np.mean(np.square(params["stack"]), (1, 2), keepdims=True))
+    for name, size in {"stack": sizes, "zero": 1e-3, "scalar": abs(params["scalar"])}.items():
+        np.testing.assert_allclose(scaled[0][0][name], size * plain[0][0][name], rtol=1e-4)
+
+
+def test_mistakes_are_named():
+    params = abstract({"w": (64, 64), "b": (64,)})
+    with pytest.raises(ValueError, match="`orthogonalize` selects only vectors, such as 'b'"):
+        dosa.plan(params, orthogonalize="b")
+    tx = dosa.scale_by_dosa(0.0, multiply_by_parameter_scale=True)
+    with pytest.raises(ValueError, match="needs the parameters"):
+        jax.eval_shape(tx.update, params, jax.eval_shape(tx.init, params))
+    for rank in ("rank0", "rank65", "rank²", "rank"):
+        with pytest.raises(ValueError, match=r"`momentum` must be .* 'rank1' to 'rank64'"):
+            dosa.scale_by_dosa(momentum=rank)
