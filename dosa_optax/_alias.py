@@ -7,7 +7,7 @@ import jax
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from dosa_optax._checks import as_options, require_number
+from dosa_optax._checks import as_options, refuse_scheduled_masks, require_number
 from dosa_optax._division import Division, Request
 from dosa_optax._options import Mask, Pins, Promotion, Sharding, Sketch
 from dosa_optax._stages.anchor import factored_anchor
@@ -96,6 +96,7 @@ def scale_by_dosa(
       >>> float(dosa.metrics(state)["share_of_adamw"]) <= 0.1
       True
     """
+    refuse_scheduled_masks("stacked", "orthogonalize", "widths")
     promotion = as_options("promotion", promotion, Promotion)
     sketch, pins = as_options("sketch", sketch, Sketch), as_options("pins", pins, Pins)
     if isinstance(b1, int | float) and b1 == 0 and momentum in ("auto", None):
@@ -196,6 +197,7 @@ def dosa(
       >>> round(float(optax.apply_updates(params, updates)["w"].mean()), 3)
       0.85
     """
+    refuse_scheduled_masks("stacked", "orthogonalize", "widths")
     for name, value in (("learning_rate", learning_rate), ("weight_decay", weight_decay)):
         if isinstance(value, str):
             require_number(name, value, "(-inf, inf)")

@@ -24,12 +24,19 @@ def require_static(name: str, value: Any) -> None:
         )
 
 
-def require_mask(name: str, value: Any) -> None:
-    if isinstance(value, jax.Array) and value.ndim == 0:
-        raise TypeError(
-            f"`{name}` is a scalar array. optax.inject_hyperparams makes that of a function, which "
-            f"it takes for a schedule: pass it static_args=({name!r},). Otherwise give a bool."
-        )
+def refuse_scheduled_masks(*names: str) -> None:
+    """`optax.inject_hyperparams` takes any function for a schedule, and calls it on the step.
+
+    A mask then returns a plain bool that looks deliberate. Only the caller's frame tells.
+    """
+    frame = inspect.currentframe()
+    caller = frame and frame.f_back and frame.f_back.f_back
+    if caller and caller.f_globals.get("__name__", "").startswith("optax."):
+        for name in set(names) & set(caller.f_locals.get("sched_hps", ())):
+            raise TypeError(
+                f"optax.inject_hyperparams took the function `{name}` for a schedule. Pass it "
+                f"static_args=({name!r},)."
+            )
 
 
 def require_choice(name: str, value: Any, choices: Collection[Any]) -> None:

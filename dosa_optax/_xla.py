@@ -108,6 +108,9 @@ def count_not_finite(x: jax.Array) -> jax.Array:
 
 def mean_of(function: ElementWise, x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
     """The mean of `function(x)`, which is never stored."""
+    if _on_a_mesh(x):
+        # Parts of a sharded axis would cross devices.
+        return jnp.mean(function(x), axes, keepdims=True)
     axis = max(axes, key=lambda axis: x.shape[axis])
 
     def terms(start: int, extent: int) -> jax.Array:

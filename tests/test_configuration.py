@@ -102,7 +102,7 @@ def test_a_function_that_inject_hyperparams_takes_for_a_schedule(name):
     options = {"learning_rate": 0.1, name: lambda tree: jax.tree.map(lambda x: x.ndim == 3, tree)}
     tx = optax.inject_hyperparams(dosa.dosa)(**options)
     with pytest.raises(TypeError, match=rf"static_args=\('{name}',\)"):
-        jax.eval_shape(tx.update, PARAMS, jax.eval_shape(tx.init, PARAMS), PARAMS)
+        jax.eval_shape(tx.init, PARAMS)
     state = jax.eval_shape(optax.inject_hyperparams(dosa.dosa, name)(**options).init, PARAMS)
     assert "learning_rate" in state.hyperparams
 

@@ -145,7 +145,6 @@ def anchored_blend(
     dtype = _checks.float_dtype_name("mu_dtype", mu_dtype)
     thresholds = _checks.clipping_thresholds(clipping_threshold)
     _checks.require_static("multiply_by_parameter_scale", multiply_by_parameter_scale)
-    _checks.require_mask("orthogonalize", orthogonalize)
     hints = Hints(stacked, pins, sharding)
 
     def apply(updates: Any, state: BlendState, params: Any = None) -> tuple[Any, BlendState]:

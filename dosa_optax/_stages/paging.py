@@ -17,7 +17,9 @@ from dosa_optax._maths.matrix import Matrix
 from dosa_optax._maths.numerics import Hyperparameters, mix, narrow, widen
 from dosa_optax._maths.tiers import MOMENTUM, Tier, V
 from dosa_optax._stages.handoff import Source
+from dosa_optax._storage import placement
 from dosa_optax._storage.pool import Ledger, Pages, Queue, per_tile
+from dosa_optax._storage.specs import Spec
 from dosa_optax._storage.tiling import Tiles, Tiling
 
 # A trip that gathers tiles takes at most this share of its tensor.
@@ -29,6 +31,7 @@ class Paged:
     """What is static about a tensor's pages. Tensors that agree on it are traced once.
 
     Attributes:
+      spec: the tensor's, if XLA must be held to it.
       most_tiles: in one trip of a loop that gathers them.
       sliceable: whether a tile's slice is known to be local to each device.
       has_dense: whether the tensor has dense momentum as well.
@@ -39,6 +42,7 @@ class Paged:
     tiling: Tiling
     pages: Pages
     tiers: tuple[Tier, ...]
+    spec: Spec | None
     most_tiles: int
     sliceable: bool
     has_dense: bool
@@ -146,7 +150,9 @@ def _loop(
             progress[:2], visit, place
         )
         pool = paged.pages.write(pool, pages, planes, skipping=bool(batch))
-        return place + count, Progress(tiles.put(grad, patch), pool, *rest)
+        split_spec = None if paged.spec is None else tiling.split_spec(paged.spec)
+        grad = placement.held_to(tiles.put(grad, patch), split_spec)
+        return place + count, Progress(grad, pool, *rest)
 
     # The compilers' benchmark finds the loop and its trips by this name.
     with jax.named_scope(f"pages_{tier.name}_{tiling.tiles}_by_{count}"):
@@ -177,6 +183,9 @@ def _visit(
         column(entries.peak) if has_peak else None,
     )
     part = jax.tree.map(tiles.take, dataclasses.replace(source, grad=grad))
+    if paged.spec is not None:
+        old, own = (placement.held_to(x, ((), *paged.spec)) for x in (old, part.grad))
+        part = dataclasses.replace(part, grad=own)
     age = column(entries.age[:, tier.moment])
 
     if tier.moment == V:

@@ -150,9 +150,10 @@ def _step(
     )
     for member, first_tile in zip(candidates.members, first_tiles, strict=True):
         tensor, _, tiling = member
-        paged = paging.Paged(
-            tensor.matrix, tiling, pages_of(blueprint, member), blueprint.tiers, *options
-        )
+        pages, spec = pages_of(blueprint, member), None
+        if placement.differs_from_pool(layout, tensor, handoff.grads):
+            pages, spec = dataclasses.replace(pages, spec=blueprint.slots.pool.spec), tensor.spec
+        paged = paging.Paged(tensor.matrix, tiling, pages, blueprint.tiers, spec, *options)
         own = handoff.sources[tensor.index], handoff.energies[tensor.index]
         shared = first_tile, step, _sketches(handoff, member, rules)
         spanning = "its layers share tiles of the pool" if tiling.layers == 1 else None

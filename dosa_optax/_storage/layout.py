@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from dosa_optax._checks import as_options, require_mask
+from dosa_optax._checks import as_options
 from dosa_optax._maths.matrix import Matrix
 from dosa_optax._maths.momentum import FORMATS
 from dosa_optax._maths.numerics import as_real
@@ -183,7 +183,6 @@ class Hints:
     def __post_init__(self) -> None:
         object.__setattr__(self, "pins", as_options("pins", self.pins, Pins))
         object.__setattr__(self, "sharding", as_options("sharding", self.sharding, Sharding))
-        require_mask("stacked", self.stacked)
 
     def layout(self, params: Any) -> Layout:
         leaves = named_leaves(params)

@@ -11,7 +11,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from dosa_optax._storage.blueprint import Blueprint, Slot
 from dosa_optax._storage.budget import format_bytes
-from dosa_optax._storage.layout import Layout
+from dosa_optax._storage.layout import Layout, Tensor
 from dosa_optax._storage.specs import Spec, as_spec, moved_first
 
 _LEAST_WORTH_A_WARNING = 2**20
@@ -93,6 +93,22 @@ def keep_sharded(state: Any, inputs: Any) -> Any:
     return jax.tree.map(
         lambda x, slot: _constrain(x, slot.spec, mesh), state, state.blueprint.slots
     )
+
+
+def held_to(array: jax.Array, spec: Spec | None) -> jax.Array:
+    """Stops XLA from sharding `array` otherwise. None leaves it free."""
+    mesh = mesh_around(array)
+    return array if spec is None or mesh is None else _constrain(array, spec, mesh)
+
+
+def differs_from_pool(layout: Layout, tensor: Tensor, inputs: Any) -> bool:
+    """Whether a tensor is sharded along other mesh axes than the pool is.
+
+    XLA would spread either one's sharding to the other, and then gather all of it.
+    """
+    mesh = mesh_around(inputs)
+    own = set(filter(None, tensor.spec))
+    return mesh is not None and _names_this_mesh(layout, mesh) and own != set(layout.stripe_axes)
 
 
 def tiles_are_local(layout: Layout, inputs: Any) -> bool:

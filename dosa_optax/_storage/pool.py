@@ -13,6 +13,8 @@ from dosa_optax._maths.numerics import lift, pad_axis
 from dosa_optax._maths.tiers import Tier
 from dosa_optax._storage.blueprint import Slot
 from dosa_optax._storage.layout import Layout
+from dosa_optax._storage.placement import held_to
+from dosa_optax._storage.specs import Spec
 from dosa_optax._storage.striping import Striping
 
 _LANES = 128
@@ -92,13 +94,15 @@ def reassign(ledger: Ledger, planes: jax.Array, capacity: int) -> Ledger:
 class Pages:
     """Moves one tensor's tiles, `[count, *tile_shape]`, to and from the pool.
 
-    A stripe of a tile goes to the same stripe of its page, and so stays on its device.
+    A stripe of a tile goes to the same stripe of its page, and so stays on its device. `spec`
+    is the pool's, if XLA must be held to it.
     """
 
     tile_shape: tuple[int, ...]
     stripes: tuple[int, ...]
     sharded_axes: tuple[int | None, ...]
     page_length: int
+    spec: Spec | None = None
 
     def read(self, pool: jax.Array, pages: jax.Array) -> list[jax.Array]:
         """The planes on `[count, planes]` pages."""
@@ -138,12 +142,13 @@ class Pages:
         run = math.gcd(flat.shape[-1], _LANES, self.page_length)
         runs = pad_axis(flat.reshape(*flat.shape[:-1], -1, run), -2, self.page_length // run)
         pages = runs.reshape(*stripes, count, *inner).transpose(order)
-        return pages.reshape(count, *(a * b for a, b in zip(stripes, inner, strict=True)))
+        pages = pages.reshape(count, *(a * b for a, b in zip(stripes, inner, strict=True)))
+        return held_to(pages, self.spec)
 
     def _from_pages(self, pages: jax.Array) -> jax.Array:
         (stripes, inner, order), count = self._interleaving(), len(pages)
         sizes, striping = (*stripes, count, *inner), self._striping(count)
-        split = pages.reshape([sizes[axis] for axis in order])
+        split = held_to(pages, self.spec).reshape([sizes[axis] for axis in order])
         run = math.gcd(striping.length, _LANES, self.page_length)
         runs = jnp.moveaxis(split, range(len(order)), order).reshape(*self.stripes, count, -1, run)
         used = runs[..., : striping.length // run, :]

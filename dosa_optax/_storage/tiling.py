@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from dosa_optax._maths.matrix import Matrix
+from dosa_optax._storage.specs import Spec
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,6 +109,11 @@ class Tiling:
             for size, cut in zip(x.shape, self.cuts, strict=False)
         ]
         return x.reshape(*itertools.chain(*groups), *x.shape[len(groups) :])
+
+    def split_spec(self, spec: Spec) -> Spec:
+        """A sharded tensor's spec, after `split`."""
+        groups = [(axes, *[()] * (cut > 1)) for axes, cut in zip(spec, self.cuts, strict=False)]
+        return *itertools.chain(*groups), *spec[len(groups) :]
 
 
 @dataclasses.dataclass(frozen=True)

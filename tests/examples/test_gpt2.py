@@ -110,6 +110,8 @@ def test_fine_tuning_from_a_folder_learns_the_text(folder):
     [
         ({"model_type": "llama"}, "model_type='llama'"),
         ({"n_layer": 2}, r"has no h\.1\."),
+        ({"n_inner": 5}, r"has no h\.0\.mlp\.c_fc\.bias of shape \(5,\)"),
+        ({"tie_word_embeddings": False}, "tie_word_embeddings=False"),
         ({"n_positions": 4}, "--context must be at most 4"),
     ],
 )
