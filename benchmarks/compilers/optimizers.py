@@ -2,12 +2,18 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import optax
 
 import dosa_optax as dosa
 
 RATE = 1e-3
+
+
+def _hidden(params: Any) -> Any:
+    return {name: name.startswith(("layers", "block")) for name in params}
+
 
 OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
     "adamw": lambda **_: optax.adamw(RATE),
@@ -16,6 +22,8 @@ OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
     "floor": functools.partial(dosa.dosa, RATE, budget=0.0),
     "full": functools.partial(dosa.dosa, RATE, budget=1.0),
     "pool-only": functools.partial(dosa.dosa, RATE, momentum=None),
+    "subspace": functools.partial(dosa.dosa, RATE, budget="3%"),
+    "orthogonal": functools.partial(dosa.dosa, RATE, orthogonalize=_hidden),
     # The paper's blend: B = 0.1n, promotions suppressed.
     "blend": functools.partial(
         dosa.dosa, RATE, budget="5%", alpha=0.75, sketch=dosa.Sketch(share=1)
