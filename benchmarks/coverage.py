@@ -12,6 +12,7 @@ import numpy as np
 import tyro
 
 import dosa_optax as dosa
+from benchmarks.harness.tables import markdown
 from dosa_optax._maths.evidence import Series
 
 SIDE, TENSORS = 64, 8
@@ -121,6 +122,7 @@ def main(trials: int = 50) -> None:
         "Eq. 4, sigma estimated": lambda: algorithm_1(trials, "paper"),
         "Eq. 4, sketched directions": lambda: algorithm_1(trials, "paper", directions="sketch"),
         "Empirical, Eq. 1 on batches": lambda: algorithm_1(trials, "empirical"),
+        "The same with 128 probes a tile": lambda: algorithm_1(trials, "empirical", probes=128),
         "Empirical, over independent steps": lambda: running_mean(40 * trials, 0.0),
         "Empirical, over steps correlated at 0.5": lambda: running_mean(40 * trials, 0.5),
         "Empirical, over steps correlated at 0.9": lambda: running_mean(40 * trials, 0.9),
@@ -128,10 +130,11 @@ def main(trials: int = 50) -> None:
         "Empirical, long horizon, log-deviation 1": lambda: horizon(trials, 1.0),
         "Empirical, long horizon, log-deviation 2": lambda: horizon(trials, 2.0),
     }
-    print("| Radius | Coverage | Intervals | Median radius / score |\n|---|--:|--:|--:|")
-    for name, measure in cases.items():
-        found = measure()
-        print(f"| {name} | {found.share:.1%} | {found.intervals} | {found.radius_over_score:.2f} |")
+    results = ((name, measure()) for name, measure in cases.items())
+    rows = [
+        [name, f"{x.share:.1%}", x.intervals, float(x.radius_over_score)] for name, x in results
+    ]
+    print(markdown(rows, ["Radius", "Coverage", "Intervals", "Median radius / score"]))
 
 
 if __name__ == "__main__":

@@ -19,9 +19,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import tyro
-from tabulate import tabulate
 
 import dosa_optax as dosa
+from benchmarks.harness.tables import markdown
 from examples import gpt
 from examples.resnet import ResNet18
 
@@ -235,7 +235,7 @@ def main(
             raise SystemExit(f"{name} is only a set of shapes. Leave out --whole-step.")
         rows = measure(model, optimizers, whole_step, rounds, together)
         print(f"\n{name}, {'whole' if whole_step else 'optimizer'} step, {device}\n")
-        print(tabulate(rows, "keys", "github"), flush=True)
+        print(markdown(rows, decimals=3), flush=True)
         if output is not None:
             context = {"model": name, "whole_step": whole_step, "device": device}
             with output.open("a") as file:

@@ -84,7 +84,7 @@ def convert(
         _check_tensors(source, target)
         decays = target.anchor.blueprint.decays
         old, new = _old_decays(source, (b1, b2), decays), zip(decays, (b1, b2), _USUAL, strict=True)
-        hypers = [hyperparameters(*each, eps, 0.0) for each in (old, map(_first_known, new))]
+        hypers = [hyperparameters(x, y, eps, 0.0) for x, y in (old, map(_first_known, new))]
         move = functools.partial(_moved, rules=target.select and target.select.blueprint.rules)
         stages = placement.call_on_any_mesh(move, source, target, *hypers, like=target)
         converted += [

@@ -51,7 +51,7 @@ def recall(source: Any, tensors: tuple[Tensor, ...], hyper: Hyperparameters) -> 
         old = source.anchor.blueprint.layout.tensors
         known = {k: jax.tree.map(old[k].in_own_axes, x) for k, x in _dosa(source, hyper).items()}
     else:
-        read = _adafactor if isinstance(source, optax.FactoredState) else _adam
+        read: Any = _adafactor if isinstance(source, optax.FactoredState) else _adam
         moments = zip(tensors, *map(jax.tree.leaves, source[1:]), strict=True)
         known = {t.index: read(t, *arrays, count, hyper) for t, *arrays in moments if t.size}
     return {

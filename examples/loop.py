@@ -90,47 +90,65 @@ def make_step(task: Task, options: TrainOptions) -> tuple[optax.GradientTransfor
             max_norm=MAX_GRADIENT_NORM,
             microbatches=task.microbatches,
         )
-    tx = optax.chain(optax.clip_by_global_norm(MAX_GRADIENT_NORM), optimizer)
+    tx = clipped(optimizer)
+    return tx, ordinary_step(task.loss, tx)
 
-    def ordinary_step(params: Any, opt_state: Any, *arguments: Any) -> tuple[Any, Any, Any]:
-        results, grads = jax.value_and_grad(task.loss, has_aux=True)(params, *arguments)
+
+def clipped(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
+    return optax.chain(optax.clip_by_global_norm(MAX_GRADIENT_NORM), optimizer)
+
+
+def ordinary_step(loss: Callable[..., Any], tx: optax.GradientTransformation) -> Callable[..., Any]:
+    def step(params: Any, opt_state: Any, *arguments: Any) -> tuple[Any, Any, Any]:
+        results, grads = jax.value_and_grad(loss, has_aux=True)(params, *arguments)
         updates, opt_state = tx.update(grads, opt_state, params)
         return results, optax.apply_updates(params, updates), opt_state
 
-    return tx, ordinary_step
+    return step
+
+
+def advance(
+    one_step: Callable[..., Any], seed: int, state: TrainState, batch: Any, step: int
+) -> tuple[TrainState, jax.Array]:
+    """Jit it with `state` donated: otherwise the state exists twice during a step."""
+    key = jax.random.fold_in(jax.random.key(seed), step)
+    (loss, model_state), params, opt_state = one_step(
+        state.params, state.opt_state, state.model_state, batch, key
+    )
+    return TrainState(params, model_state, opt_state), loss
+
+
+def steps(
+    train_step: Callable[..., Any], state: TrainState, data: Iterator[Any], done: int, total: int
+) -> Iterator[tuple[int, TrainState, float]]:
+    """Each step's number, its state, which is valid until the next, and its loss."""
+    with tqdm(desc="training", initial=done, total=total, mininterval=1) as bar:
+        for step in range(done + 1, total + 1):
+            state, loss = train_step(state, next(data), step)
+            bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
+            bar.update()
+            yield step, state, float(loss)
 
 
 def train(task: Task, params: Any, model_state: Any, options: TrainOptions) -> TrainState:
     """Trains to `options.steps`, from the latest checkpoint if there is one. Consumes `params`."""
     try:
         tx, one_step = make_step(task, options)
-        first_step, state = 0, TrainState(params, model_state, jax.jit(tx.init)(params))
+        done, state = 0, TrainState(params, model_state, jax.jit(tx.init)(params))
     except ValueError as error:
         raise InputError(f"--optimizer {options.optimizer}: {error}") from error
 
-    # Donation lets XLA update in place. Without it the state exists twice during a step.
-    @functools.partial(jax.jit, donate_argnums=0)
-    def train_step(state: TrainState, batch: Any, step: int) -> tuple[TrainState, jax.Array]:
-        key = jax.random.fold_in(jax.random.key(options.seed), step)
-        (loss, model_state), params, opt_state = one_step(
-            state.params, state.opt_state, state.model_state, batch, key
-        )
-        return TrainState(params, model_state, opt_state), loss
-
+    train_step = jax.jit(functools.partial(advance, one_step, options.seed), donate_argnums=0)
     with checkpoints.open_checkpoints(options) as manager:
         if manager is not None:
-            first_step, state = checkpoints.restore(manager, state, tx, options)
-        data = batches(task.train, options.batch_size, options.seed, first_step)
-        with tqdm(desc="training", initial=first_step, total=options.steps, mininterval=1) as bar:
-            for step in range(first_step + 1, options.steps + 1):
-                state, loss = train_step(state, next(data), step)
-                if not math.isfinite(loss):
-                    raise InputError(f"The loss is {loss} at step {step}. Lower --learning-rate.")
-                bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
-                bar.update()
-                due = step % options.checkpoint_every == 0 or step == options.steps
-                if manager is not None and due:
-                    checkpoints.save(manager, step, state, options)
+            done, state = checkpoints.restore(manager, state, tx, options)
+        data = batches(task.train, options.batch_size, options.seed, done)
+        for step, state, loss in steps(train_step, state, data, done, options.steps):  # noqa: B020
+            if not math.isfinite(loss):
+                raise InputError(f"The loss is {loss} at step {step}. Lower --learning-rate.")
+            due = step % options.checkpoint_every == 0 or step == options.steps
+            if manager is not None and due:
+                checkpoints.save(manager, step, state, options)
     return state
 
 

@@ -111,7 +111,7 @@ def load_params(folder: Path, config: gpt.GPTConfig) -> Any:
 
 
 def tokenize(folder: Path, text: str) -> np.ndarray:
-    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer: Any = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     if tokenizers.__version__.startswith("0."):
         tokenizer.no_padding()
         tokenizer.no_truncation()

@@ -1,6 +1,6 @@
 """Reads text files as people save them, and cuts token streams into training windows."""
 
-import codecs
+import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,14 +9,6 @@ import numpy as np
 
 from examples.cli import InputError
 
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_MARKED_ENCODINGS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_BINARY_CHARACTER = re.compile(r"[\x00-\x06\x0e-\x19\x1c-\x1f]")
 HELDOUT_SHARE = 0.1
 
 
@@ -24,23 +16,18 @@ def read_text(path: Path, option: str) -> str:
     """The file's text with `\\n` line ends and no byte order mark. Errors name `option`."""
     try:
         raw = path.read_bytes()
+        # The standard library's reader of Unicode's signatures. Legacy code pages have none.
+        text = raw.decode(json.detect_encoding(raw))
     except OSError as error:
         raise InputError(f"{option}: cannot read {path}: {error.strerror}.") from None
-    marked = (name for mark, name in _MARKED_ENCODINGS.items() if raw.startswith(mark))
-    encoding = next(marked, "utf-8")
-    if _BINARY_CHARACTER.search(raw.decode(encoding, errors="replace")):
-        raise InputError(
-            f"{option}: {path} is not plain text, or is UTF-16 without a byte order mark. "
-            "Unpack or export it, and save it as UTF-8."
-        )
-    try:
-        text = raw.decode(encoding)
     except UnicodeDecodeError as error:
-        # Legacy code pages cannot be told apart, and a wrong guess would corrupt the text silently.
-        line = raw[: error.start].decode(encoding).count("\n") + 1
+        line = error.object[: error.start].count(b"\n") + 1
         raise InputError(
-            f"{option}: line {line} of {path} is not valid {encoding.upper()}. Save it as UTF-8."
+            f"{option}: line {line} of {path} is not valid {error.encoding.upper()}. Save it as "
+            "UTF-8, or unpack it if it is not plain text."
         ) from None
+    if "\0" in text:
+        raise InputError(f"{option}: {path} is not plain text. Unpack or export it.")
     text = re.sub(r"\r\n?", "\n", text.replace("\ufeff", ""))
     if not text.strip():
         raise InputError(f"{option}: {path} is empty. Pass a file that holds text.")

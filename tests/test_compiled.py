@@ -13,6 +13,8 @@ from examples import gpt
 from tests.support import abstract, gradient_stream, run, state_bytes, training_step
 
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="figures of XLA's CPU back end")
+# The suite as a whole uses an older code generator, which compiles sooner.
+AS_USERS = {"xla_cpu_use_fusion_emitters": True} if jax.__version__.startswith("0.10.") else {}
 
 
 def temporaries(tx, params):
@@ -23,7 +25,7 @@ def temporaries(tx, params):
         return training_step(tx)(params, state, grads)
 
     step = jax.jit(step, donate_argnums=(0, 1))
-    compiled = step.lower(params, jax.eval_shape(tx.init, params), params, False).compile()
+    compiled = step.lower(params, jax.eval_shape(tx.init, params), params, False).compile(AS_USERS)
     return compiled.memory_analysis().temp_size_in_bytes - state_bytes(params)
 
 
@@ -61,7 +63,7 @@ def test_a_whole_step_peaks_at_sgd_plus_the_budget():
         lowered = jax.jit(step, donate_argnums=(0, 1)).lower(
             params, jax.eval_shape(tx.init, params), tokens
         )
-        memory = lowered.compile().memory_analysis()
+        memory = lowered.compile(AS_USERS).memory_analysis()
         return memory.argument_size_in_bytes + memory.temp_size_in_bytes
 
     allowed = 1.03 * (peak(optax.sgd(1e-3)) + dosa.plan(params).budget_bytes)

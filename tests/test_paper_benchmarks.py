@@ -12,12 +12,12 @@ import optax
 import pytest
 
 import dosa_optax as dosa
-from benchmarks.paper import blends, formatting, table1, table2, table3, table4, training
-from benchmarks.paper.records import Records
-from benchmarks.paper.sweep import Sweep
+from benchmarks.harness import training
+from benchmarks.paper import blends, formatting, table1, table2, table3, table4
 from benchmarks.quality import optimizers
 from examples import gpt, loop
 from examples.cli import InputError
+from tests.support import run
 
 SHAPE = (48, 32)
 
@@ -83,7 +83,7 @@ def test_table2_tunes_repeats_and_resumes(problem, text_options, monkeypatch):
     rows = {name: every[name] for name in ("anchor", "global")}
     table = table2.compare(problem, rows, options)
     perplexity, _, rate, alpha, _, paper = rows_of(table)["global"]
-    runs = Records(options.results, "table2", problem).matching(variant="global")
+    runs = options.records("table2", problem).matching(variant="global")
     grid = {run["rate"]: run["loss"] for run in runs if run["seed"] == 0}
     assert min(grid) < float(rate) == min(grid, key=grid.get) < max(grid)
     assert [run["seed"] for run in runs if run["rate"] == float(rate)] == [0, 1, 2]
@@ -103,12 +103,23 @@ def test_table3_compares_policies_at_equal_bytes(problem, text_options, monkeypa
     assert rows["0.1n, paper"][-1] == "-0.88"
 
 
-def test_table4_caps_promotions(problem, folders):
+def test_table4_lists_every_variant(problem, folders):
     preset = table4.PRESETS["reduced"]._replace(budget="90%", promotion_caps=(1,), seeds=(0,))
     rows = rows_of(table4.compare(problem, preset, table4.Options(**folders, arrays=Path())))
     assert list(rows) == ["horizon", "mpp=1", "floor", "adamw", "Variant"]
     assert float(rows["floor"][0]) > 30
-    assert int(rows["mpp=1"][4]) <= 1
+
+
+def test_table4_caps_promotions():
+    # Noise on a few coordinates inflates each anchor, so all three tensors earn an exact `v`.
+    rng, flat = np.random.default_rng(0), np.ones((256, 256), np.float32)
+    loud = rng.random((3, 32, 64)) < 0.1
+    grads = [
+        [flat, *np.float32(np.where(loud, 2 * rng.normal(size=loud.shape), 0.3))] for _ in range(60)
+    ]
+    preset = table4.PRESETS["reduced"]._replace(budget="99%", promotion_caps=(2,))
+    _, state = run(table4.promoting_variants(preset)["mpp=2"](1.0, None), grads)
+    assert dosa.metrics(state)["promotions"] == 2
 
 
 def test_an_interrupted_run_resumes_exactly(problem, tmp_path, monkeypatch):
@@ -124,11 +135,11 @@ def test_an_interrupted_run_resumes_exactly(problem, tmp_path, monkeypatch):
 
 def test_diverged_runs_are_recorded_and_other_settings_refused(problem, text_options):
     options = table2.Options(**text_options)
-    records = Records(options.results, "table2", problem)
-    run = Sweep(problem, records, options, "sgd", lambda rate, _: optax.sgd(rate)).run(1e38, 0)
-    assert formatting.spread(formatting.perplexities([run])) == "diverged"
+    records = options.records("table2", problem)
+    lost = options.sweep(problem, records, "sgd", lambda rate, _: optax.sgd(rate)).run(1e38, 0)
+    assert formatting.spread(formatting.perplexities([lost])) == "diverged"
     with pytest.raises(InputError, match="other data or settings"):
-        Records(options.results, "table2", dataclasses.replace(problem, steps=41))
+        options.records("table2", dataclasses.replace(problem, steps=41))
 
 
 def test_the_blend_spends_half_of_the_papers_budget_on_v():

@@ -19,7 +19,8 @@ from jax import P
 from jax.sharding import AxisType, NamedSharding
 
 import dosa_optax as dosa
-from tests.support import EVERY_OTHER_STEP, abstract, gradient_stream, training_step
+from tests import reference
+from tests.support import EVERY_OTHER_STEP, abstract, gradient_stream, run, training_step
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs 8 devices")
 
@@ -250,6 +251,15 @@ def test_two_processes_agree():
     assert [worker.returncode for worker in workers] == [0, 0]
     assert reports[0] == reports[1]
     assert "exact v" in reports[0]
+
+
+def test_stripes_follow_the_numpy_reference():
+    grads, promotion = gradient_stream((128, 96), 5), {"score": lambda *_: 1.0, "tiers": ["v"]}
+    tx = dosa.scale_by_dosa("90%", promotion=promotion, sharding=dosa.Sharding(P("x", "y")))
+    updates, state = run(tx, grads)
+    assert state[2].pool.shape[1] % 8 == 0 < dosa.metrics(state)["pages_used"]
+    expected = [reference.clip(d, 1.0) for d in reference.updates(grads, v_from=1)]
+    np.testing.assert_allclose(updates, expected, atol=1e-4)
 
 
 def test_state_follows_its_parameters_to_another_device():

@@ -243,7 +243,11 @@ def test_a_late_promotion_does_not_jolt_the_update(tier):
     sizes = np.array([rms(update) for update in updates[991:]])
     assert held(state, tier)
     assert np.isfinite(sizes).all()
-    # A new `v` tames the loud coordinates at once and lifts the quiet ones gradually: a dip.
     steps = sizes[1:] / sizes[:-1]
     assert steps.max() < 1.15
-    assert steps.min() > 0.6
+    if tier == "v":
+        # A new `v` tames loud coordinates at once and lifts quiet ones slowly. The rule dips so.
+        exact = [rms(reference.clip(d, 1.0)) for d in reference.updates(grads, v_from=1000)]
+        np.testing.assert_allclose(sizes, exact[991:], rtol=1e-3)
+    else:
+        assert steps.min() > np.exp(-0.3)

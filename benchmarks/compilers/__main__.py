@@ -9,12 +9,12 @@ from typing import Any
 
 import optax
 import tyro
-from tabulate import tabulate
 
 import dosa_optax as dosa
 from benchmarks.compilers.measure import measure
 from benchmarks.compilers.models import MODELS
 from benchmarks.compilers.optimizers import OPTIMIZERS, RATE
+from benchmarks.harness.tables import markdown
 from dosa_optax._accelerators import Target
 
 
@@ -63,9 +63,7 @@ def main(
                 if dump is not None:
                     dump.mkdir(parents=True, exist_ok=True)
                     (dump / f"{model_name}-{target}-{name}.hlo").write_text(cost.hlo)
-            print(
-                f"\n{model_name}, {target}\n\n{tabulate(rows, 'keys', 'github', '.2f')}", flush=True
-            )
+            print(f"\n{model_name}, {target}\n\n{markdown(rows)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -3,12 +3,12 @@
 import sys
 
 import tyro
-from tabulate import tabulate
 
 import dosa_optax as dosa
 from benchmarks.compilers.measure import measure
 from benchmarks.compilers.models import DEVICES, Model, scanned_decoder
 from benchmarks.compilers.optimizers import OPTIMIZERS
+from benchmarks.harness.tables import markdown
 from dosa_optax._accelerators import Target
 
 # In bytes a parameter.
@@ -48,7 +48,7 @@ def checks(target: Target) -> list[tuple[str, float, float]]:
 def main(targets: tuple[Target, ...] = ("h100", "v5e")) -> None:
     """Prints each figure beside its limit."""
     found = [(target, *row) for target in targets for row in checks(target)]
-    print(tabulate(found, ["target", "", "value", "limit"], "github", ".3f"))
+    print(markdown(found, ["target", "", "value", "limit"], decimals=3))
     sys.exit(any(value > limit for *_, value, limit in found))
 
 

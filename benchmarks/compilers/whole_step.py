@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 import optax
 import tyro
-from tabulate import tabulate
 
 import dosa_optax as dosa
 from benchmarks.compilers import hlo
 from benchmarks.compilers.measure import full_pool
 from benchmarks.compilers.optimizers import RATE
+from benchmarks.harness.tables import markdown
 from dosa_optax._accelerators import Target, devices
 from examples import llama
 
@@ -74,7 +74,7 @@ def main(model: Literal["7b", "1b"] = "7b", target: Target = "h100") -> None:
     for name, options in EARLY.items():
         step, windows = dosa.value_and_step(loss, ours, **options), options.get("microbatches", 1)
         rows.append({"step": name, **cost(step, ours, params, windows, target)})
-    print(tabulate(rows, "keys", "github", ".2f"))
+    print(markdown(rows))
 
 
 if __name__ == "__main__":

@@ -7,9 +7,8 @@ import jax.numpy as jnp
 import optax
 
 import dosa_optax as dosa
-from benchmarks.paper.training import parameter_count
+from benchmarks.harness.training import Factory, parameter_count
 from benchmarks.quality.optimizers import WEIGHT_DECAY
-from benchmarks.quality.training import Factory
 
 Backend = Literal["scatter", "fold"]
 

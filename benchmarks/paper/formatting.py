@@ -1,20 +1,15 @@
-"""Markdown tables, and the figures in their cells."""
+"""The figures in the tables' cells."""
 
 import math
 import statistics
 from collections.abc import Sequence
 
-from benchmarks.paper.records import Record
-from benchmarks.paper.sweep import heldout_loss
-from benchmarks.paper.training import Problem, parameter_count
+from benchmarks.harness.records import Record
+from benchmarks.harness.sweep import heldout_loss
+from benchmarks.harness.training import Problem, parameter_count
 from examples.loop import ADAMW_BYTES_PER_PARAMETER
 
 _LARGEST_EXPONENT = 700
-
-
-def markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    lines = [f"| {' | '.join(cells)} |" for cells in (header, *rows)]
-    return "\n".join([lines[0], "|---|" + "--:|" * (len(header) - 1), *lines[1:]])
 
 
 def spread(values: Sequence[float], sign: str = "") -> str:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import jax
 
+from benchmarks.harness.training import Problem
 from benchmarks.paper.options import TextOptions
-from benchmarks.paper.training import Problem
 from benchmarks.quality.workloads import Data, load_workload
 from examples import gpt, pretrained, text
 from examples.cli import InputError

@@ -4,6 +4,9 @@ import dataclasses
 from pathlib import Path
 from typing import Literal
 
+from benchmarks.harness.records import Records
+from benchmarks.harness.sweep import Measure, Sweep
+from benchmarks.harness.training import Factory, Problem
 from examples.cli import InputError
 
 RESULTS = Path(__file__).parents[1] / "results"
@@ -21,6 +24,19 @@ class Options:
     def problem_name(self, model: str) -> str:
         name = Path(model).name
         return name if self.preset == "reduced" else f"{name}-full"
+
+    def records(self, table: str, problem: Problem) -> Records:
+        return Records(self.results / f"paper-{table}-{problem.name}.jsonl", problem.setup)
+
+    def sweep(
+        self,
+        problem: Problem,
+        records: Records,
+        variant: str,
+        factory: Factory,
+        measure: Measure | None = None,
+    ) -> Sweep:
+        return Sweep(problem, records, self.checkpoints, {"variant": variant}, factory, measure)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

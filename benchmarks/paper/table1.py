@@ -6,10 +6,11 @@ from typing import Any, Literal
 
 from matplotlib import pyplot
 
-from benchmarks.paper import formatting, language
+from benchmarks.harness.records import Record, Records
+from benchmarks.harness.tables import markdown
+from benchmarks.harness.training import Problem, Trainer
+from benchmarks.paper import language
 from benchmarks.paper.options import TextOptions
-from benchmarks.paper.records import Record, Records
-from benchmarks.paper.training import Problem, Trainer
 from benchmarks.quality import optimizers
 from dosa_optax import diagnostics, plots
 from examples import cli
@@ -50,7 +51,7 @@ def summarize(state: Any, moment: Literal["m", "v"]) -> diagnostics.Summary:
 
 def measure(problem: Problem, options: Options) -> Records:
     """Records `v` through training and `m` at the end, and draws both figures."""
-    records = Records(options.results, "table1", problem)
+    records = options.records("table1", problem)
     tails, history = (options.figures / f"paper-figure{k}-{problem.name}.png" for k in (1, 2))
 
     def record(step: int, state: Any, moment: Literal["m", "v"]) -> None:
@@ -95,7 +96,7 @@ def main(options: Options) -> None:
             if (name, moment) in PAPER:
                 rows.append([f"{name} {moment}, paper", *PAPER[name, moment]])
     header = ["Moment", "Hoyer", "Top 1%", "Top 0.1%", f"Tail mass at {WIDTH}", "rho"]
-    print(formatting.markdown(header, rows))
+    print(markdown(rows, header))
 
 
 if __name__ == "__main__":

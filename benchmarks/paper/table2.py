@@ -5,14 +5,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import dosa_optax as dosa
+from benchmarks.harness.records import Record, Records
+from benchmarks.harness.sweep import SEEDS, TUNING_SEED, Measure, dosa_metrics
+from benchmarks.harness.tables import markdown
+from benchmarks.harness.training import Factory, Problem
 from benchmarks.paper import blends, formatting, language
 from benchmarks.paper.options import TextOptions
-from benchmarks.paper.records import Record, Records
-from benchmarks.paper.sweep import Measure, Sweep, dosa_metrics
-from benchmarks.paper.training import Problem
 from benchmarks.quality import optimizers
-from benchmarks.quality.training import Factory
-from benchmarks.quality.tuning import SEEDS, TUNING_SEED
 from examples import cli
 
 # Validation perplexity of DistilGPT2 on WikiText-2, from Table 2 of the paper.
@@ -72,10 +71,10 @@ def variants(shapes: Any, backend: blends.Backend) -> dict[str, Variant]:
 
 def compare(problem: Problem, rows: Mapping[str, Variant], options: TextOptions) -> str:
     """Tunes and repeats each row, starting from the anchor's best rate, and tabulates them."""
-    records, guess = Records(options.results, "table2", problem), problem.rate_guess
+    records, guess = options.records("table2", problem), problem.rate_guess
     tuned = {}
     for name, variant in rows.items():
-        sweep = Sweep(problem, records, options, name, *variant)
+        sweep = options.sweep(problem, records, name, *variant)
         rate = sweep.tune(guess)
         tuned[name] = sweep.repeat(rate, SEEDS)
         guess = rate if name == "anchor" else guess
@@ -99,7 +98,7 @@ def _at_tuned_rates(problem: Problem, tuned: Mapping[str, list[Record]]) -> str:
             ]
         )
     header = ["Variant", "Perplexity", "Minus anchor", "Rate", "Final alpha", "State"]
-    return formatting.markdown([*header, "Paper, DistilGPT2"], rows)
+    return markdown(rows, [*header, "Paper, DistilGPT2"])
 
 
 def _by_rate(records: Records, names: Sequence[str]) -> str:
@@ -109,7 +108,7 @@ def _by_rate(records: Records, names: Sequence[str]) -> str:
 
     rates = sorted({run["rate"] for run in records.matching()})
     header = [f"Perplexity by rate, seed {TUNING_SEED}", *(f"{rate:g}" for rate in rates)]
-    return formatting.markdown(header, [[n, *(cell(n, rate) for rate in rates)] for n in names])
+    return markdown([[n, *(cell(n, rate) for rate in rates)] for n in names], header)
 
 
 def main(options: Options) -> None:

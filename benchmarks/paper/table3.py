@@ -8,12 +8,11 @@ from typing import Any
 import jax
 
 import dosa_optax as dosa
+from benchmarks.harness.sweep import SEEDS, TUNING_SEED, Sweep
+from benchmarks.harness.tables import markdown
+from benchmarks.harness.training import Problem
 from benchmarks.paper import blends, formatting, language
 from benchmarks.paper.options import TextOptions
-from benchmarks.paper.records import Records
-from benchmarks.paper.sweep import Sweep
-from benchmarks.paper.training import Problem
-from benchmarks.quality.tuning import SEEDS, TUNING_SEED
 from examples import cli, loop
 
 POLICIES = ("uniform", "proportional", "linear", "sqrt")
@@ -48,7 +47,7 @@ def tail_masses(problem: Problem) -> Any:
 
 def compare(problem: Problem, budgets: tuple[float, ...], options: TextOptions) -> str:
     """Every policy at every budget, at the one rate that is best for uniform widths at 0.1 n."""
-    records, tails = Records(options.results, "table3", problem), tail_masses(problem)
+    records, tails = options.records("table3", problem), tail_masses(problem)
     seeds = SEEDS if options.preset == "reduced" else [TUNING_SEED]
 
     @functools.lru_cache(maxsize=1)
@@ -56,7 +55,7 @@ def compare(problem: Problem, budgets: tuple[float, ...], options: TextOptions) 
         needed = tails if policy in ("linear", "sqrt") else None
         alpha = blends.TUNED_ALPHA
         scaling = blends.scale_by_blend(problem.shapes, alpha, "scatter", budget, policy, needed)
-        return Sweep(problem, records, options, f"{policy} {budget:g}n", blends.descend(scaling))
+        return options.sweep(problem, records, f"{policy} {budget:g}n", blends.descend(scaling))
 
     rate = sweep(TUNING_BUDGET, "uniform").tune(problem.rate_guess)
     rows = []
@@ -67,7 +66,7 @@ def compare(problem: Problem, budgets: tuple[float, ...], options: TextOptions) 
         paper = dict(zip(POLICIES, PAPER[budget], strict=True))
         gap = f"{paper['sqrt'] - paper['uniform']:+.2f}"
         rows.append([f"{budget:g}n, paper", *(f"{value:.2f}" for value in paper.values()), gap])
-    table = formatting.markdown(["Budget", *POLICIES, "sqrt minus uniform"], rows)
+    table = markdown(rows, ["Budget", *POLICIES, "sqrt minus uniform"])
     return f"Perplexity of {problem.name} at rate {rate:g}. The paper's is DistilGPT2's.\n\n{table}"
 
 

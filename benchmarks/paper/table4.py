@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 import jax
 
 import dosa_optax as dosa
+from benchmarks.harness.records import Record
+from benchmarks.harness.sweep import SEEDS, TUNING_SEED, dosa_metrics
+from benchmarks.harness.tables import markdown
+from benchmarks.harness.training import Factory, Problem
 from benchmarks.paper import formatting, options
-from benchmarks.paper.records import Record, Records
-from benchmarks.paper.sweep import Sweep, dosa_metrics
-from benchmarks.paper.training import Problem
 from benchmarks.quality import optimizers
-from benchmarks.quality.training import Factory
-from benchmarks.quality.tuning import SEEDS, TUNING_SEED
 from examples import cli, images
 from examples.resnet import ResNet18
 from examples.train_cifar import classification_task
@@ -96,17 +95,17 @@ def promoting_variants(preset: Preset) -> dict[str, Factory]:
 
 def compare(problem: Problem, preset: Preset, options: Options) -> str:
     """AdamW and the floor at their tuned rates, and each promoting variant at the floor's."""
-    records = Records(options.results, "table4", problem)
-    floor = Sweep(problem, records, options, "floor", optimizers.dosa_at("0%"))
+    records = options.records("table4", problem)
+    floor = options.sweep(problem, records, "floor", optimizers.dosa_at("0%"))
     rate = floor.tune(problem.rate_guess)
-    adamw = Sweep(problem, records, options, "adamw", optimizers.adamw())
+    adamw = options.sweep(problem, records, "adamw", optimizers.adamw())
     runs = {
         "adamw": adamw.repeat(adamw.tune(rate), preset.seeds),
         "floor": floor.repeat(rate, preset.seeds),
     }
     measure = dosa_metrics("promotions", "v_share")
     for name, factory in promoting_variants(preset).items():
-        sweep = Sweep(problem, records, options, name, factory, measure)
+        sweep = options.sweep(problem, records, name, factory, measure)
         runs[name] = sweep.repeat(rate, preset.seeds)
 
     baseline = _accuracies(runs["floor"])
@@ -123,7 +122,7 @@ def compare(problem: Problem, preset: Preset, options: Options) -> str:
         for name, own in runs.items()
     ]
     header = ["Variant", "Accuracy, %", "Minus floor", "Rate", "State", "Promotions by seed"]
-    return formatting.markdown([*header, "Paper: accuracy, state, promotions"], rows)
+    return markdown(rows, [*header, "Paper: accuracy, state, promotions"])
 
 
 def _accuracies(runs: Sequence[Record]) -> list[float]:

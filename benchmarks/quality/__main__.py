@@ -1,23 +1,36 @@
 """Held-out loss against state bytes. Repeating a command resumes it."""
 
+import dataclasses
 import sys
 from pathlib import Path
 from typing import Literal
 
 import tyro
 
+from benchmarks.harness.records import Records
+from benchmarks.harness.sweep import Sweep
 from benchmarks.quality import summary
-from benchmarks.quality.optimizers import contenders
-from benchmarks.quality.records import RunLog
-from benchmarks.quality.tuning import tune_then_repeat
+from benchmarks.quality.optimizers import Contender, contenders
+from benchmarks.quality.workload import Workload
 from benchmarks.quality.workloads import PRESETS, Data, load_workload
 from examples.cli import InputError
 
 RESULTS = Path(__file__).parents[1] / "results"
 
 
-def _log(results: Path, workload: str) -> RunLog:
-    return RunLog(results / f"quality-{workload}.jsonl")
+def _path(results: Path, workload: str) -> Path:
+    return results / f"quality-{workload}.jsonl"
+
+
+def compete(workload: Workload, name: str, contender: Contender, results: Path) -> None:
+    """Makes the runs that are not on record yet."""
+    records = Records(_path(results, workload.name), workload.problem.setup)
+    problem = dataclasses.replace(workload.problem, steps=round(contender.length * workload.steps))
+    label, seeds = {"workload": workload.name, "optimizer": name}, {"seeds": workload.seeds}
+    sweep = Sweep(
+        problem, records, results / "checkpoints", label, contender.factory, lambda _: seeds
+    )
+    sweep.repeat(sweep.tune(workload.rate_guess * contender.rate_scale), range(workload.seeds))
 
 
 def run(
@@ -38,14 +51,15 @@ def run(
         preset: The nine workloads that two cores can run, or two larger ones for one GPU.
     """
     for workload in [load_workload(name, data) for name in workloads or PRESETS[preset]]:
-        known, log = contenders(workload), _log(results, workload.name)
+        known = contenders(workload)
         if unknown := [name for name in optimizers if name not in known]:
             raise InputError(f"Unknown optimizer {unknown[0]}. Choose from {', '.join(known)}.")
         for name in optimizers or known:
             if redo:
-                log.forget(name)
-            factory, rate_scale, length = known[name]
-            tune_then_repeat(workload, name, factory, log, workload.rate_guess * rate_scale, length)
+                Records(_path(results, workload.name), workload.problem.setup).forget(
+                    optimizer=name
+                )
+            compete(workload, name, known[name], results)
 
 
 def summarize(
@@ -69,8 +83,8 @@ def summarize(
         raise InputError(f"{results} has no runs of {missing[0]}. It has: {', '.join(recorded)}.")
     by_workload = {}
     for name in workloads or recorded:
-        runs = _log(results, name).read()
-        chosen = [each for each in runs if not optimizers or each.optimizer in optimizers]
+        runs = Records(_path(results, name)).matching()
+        chosen = [each for each in runs if not optimizers or each["optimizer"] in optimizers]
         if finished := summary.outcomes(chosen):
             by_workload[name] = finished
             print(f"### {name}\n\n{summary.table(finished)}\n")

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import dosa_optax as dosa
+from benchmarks.harness.training import Factory
 from benchmarks.quality import peers
 from benchmarks.quality.peers import WEIGHT_DECAY, adafactor, adamw
-from benchmarks.quality.training import Factory, Workload
+from benchmarks.quality.workload import Workload
 
 
 class Contender(NamedTuple):

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from benchmarks.quality.training import Factory, Workload
-from benchmarks.quality.tuning import state_bytes
+from benchmarks.harness.training import Factory, state_bytes
+from benchmarks.quality.workload import Workload
 
 WEIGHT_DECAY = 1e-4
 

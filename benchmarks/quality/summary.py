@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
-from benchmarks.quality.records import Run
-from benchmarks.quality.tuning import TUNING_SEED
+from benchmarks.harness.records import Record
+from benchmarks.harness.sweep import SEEDS, TUNING_SEED, heldout_loss
+from benchmarks.harness.tables import markdown
 
 MOMENTUM_FREE_ADAFACTORS = ("adafactor", "adafactor-scaled")
 SIGNIFICANT_ERRORS = 3
@@ -26,20 +27,22 @@ class Outcome(NamedTuple):
     seeds: int = 3
 
 
-def outcomes(runs: Sequence[Run]) -> dict[str, Outcome]:
+def outcomes(runs: Sequence[Record]) -> dict[str, Outcome]:
     """One workload's optimizers with a bracketed rate and every seed done, smallest state first."""
     finished = []
-    for optimizer in dict.fromkeys(run.optimizer for run in runs):
-        own = {(run.rate, run.seed): run for run in runs if run.optimizer == optimizer}
-        grid = {rate: run.loss for (rate, seed), run in own.items() if seed == TUNING_SEED}
+    for optimizer in dict.fromkeys(run["optimizer"] for run in runs):
+        own = {(run["rate"], run["seed"]): run for run in runs if run["optimizer"] == optimizer}
+        grid = {rate: heldout_loss(run) for (rate, seed), run in own.items() if seed == TUNING_SEED}
         rate = min(sorted(grid), key=grid.__getitem__)
-        seeds = range(own[rate, TUNING_SEED].seeds)
+        tuned = own[rate, TUNING_SEED]
+        seeds = range(tuned.get("seeds", len(SEEDS)))
         if {rate / 2, rate * 2} <= grid.keys() and all((rate, seed) in own for seed in seeds):
-            losses = [own[rate, seed].loss for seed in seeds]
+            losses = [heldout_loss(own[rate, seed]) for seed in seeds]
             mean = statistics.fmean(losses)
             deviation = statistics.stdev(losses) if math.isfinite(mean) and seeds[1:] else math.nan
-            size = own[rate, TUNING_SEED].state_bytes
-            finished.append(Outcome(optimizer, rate, size, mean, deviation, len(seeds)))
+            finished.append(
+                Outcome(optimizer, rate, tuned["state_bytes"], mean, deviation, len(seeds))
+            )
     return {each.optimizer: each for each in sorted(finished, key=lambda each: each.state_bytes)}
 
 
@@ -54,23 +57,22 @@ def table(results: Mapping[str, Outcome]) -> str:
     adamw = results.get("adamw")
     adafactors = [results[name] for name in MOMENTUM_FREE_ADAFACTORS if name in results]
     adafactor = min(adafactors, key=lambda each: each.mean, default=None)
-    lines = [
-        "| Optimizer | Held-out loss | Rate | State bytes | Of AdamW's | Gap closed "
-        "| Behind AdamW, standard errors |",
-        "|---|--:|--:|--:|--:|--:|--:|",
-    ]
+    rows = []
     for each in results.values():
         share = closed = behind = ""
         if adamw is not None:
-            share = f"{each.state_bytes / adamw.state_bytes:.1%}"
-            behind = "" if each is adamw else f"{errors_behind(each, adamw):+.1f}"
+            share, errors = (
+                f"{each.state_bytes / adamw.state_bytes:.1%}",
+                errors_behind(each, adamw),
+            )
+            behind = "" if each is adamw or math.isnan(errors) else f"{errors:+.1f}"
             if adafactor is not None and errors_behind(adafactor, adamw) > SIGNIFICANT_ERRORS:
                 closed = f"{(adafactor.mean - each.mean) / (adafactor.mean - adamw.mean):.0%}"
-        lines.append(
-            f"| `{each.optimizer}` | {each.mean:.4f} ± {each.deviation:.4f} | {each.rate:g} "
-            f"| {each.state_bytes:,} | {share} | {closed} | {behind} |"
-        )
-    return "\n".join(lines)
+        loss = f"{each.mean:.4f}" + f" ± {each.deviation:.4f}" * (each.seeds > 1)
+        size = f"{each.state_bytes:,}"
+        rows.append([f"`{each.optimizer}`", loss, f"{each.rate:g}", size, share, closed, behind])
+    header = ["Optimizer", "Held-out loss", "Rate", "State bytes", "Of AdamW's", "Gap closed"]
+    return markdown(rows, [*header, "Behind AdamW, standard errors"])
 
 
 def plot(by_workload: Mapping[str, Mapping[str, Outcome]], path: Path) -> None:

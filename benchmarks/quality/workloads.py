@@ -14,7 +14,7 @@ import numpy as np
 import optax
 
 from benchmarks.quality.models import MLP, NeuralField, NGram, ViT
-from benchmarks.quality.training import Workload
+from benchmarks.quality.workload import Workload
 from examples import gpt, images, pretrained, text
 from examples.cli import InputError
 

@@ -75,8 +75,9 @@ def compressed(
     """The update, and the new momentum. An `unrounded` update is free of this step's rounding."""
     (source, energy, patched, stored), (patch, blending, salt, step) = own, shared
     matrix = matrix.at(layer)
-    contents = patch and _xla.computed_once(patch.spread(layer))
-    patches = None if patch is None else _Patches(contents, patch.rescaled)
+    patches = None
+    if patch is not None:
+        patches = _Patches(_xla.computed_once(patch.spread(layer)), patch.rescaled)
     if blending is None:
         direction = _direction(source, None, patches, step)
         if patched is not None:
@@ -95,7 +96,7 @@ def compressed(
     dense = dataclasses.replace(dense, matrix=matrix)
     decay = rule.momentum_decay(step.hyper.b1, step.count - 1, rule.DENSE_RAMP)
     # The pool has already averaged the tiles that hold wider momentum.
-    damped = 1 if patch is None else contents != AVERAGED
+    damped = 1 if patches is None else patches.contents != AVERAGED
     if isinstance(dense, SubspaceMomentum):
         separable = blending is None and source.is_separable
         whole = narrow(direction, source.grad.dtype)

@@ -55,7 +55,7 @@ class SubspaceMomentum:
         flat = values.reshape(self.matrix.layers, self.matrix.rows, self.matrix.columns)
         return self.pack(subspace.fitted(flat, self.unpack(empty)))
 
-    def project(self, x: jax.Array, gains: tuple[Any, Any], bases: Pair) -> Pair:
+    def project(self, x: jax.Array, gains: tuple[Any, ...], bases: Pair) -> Pair:
         """`(D V, D^T U)` for `D = x * row gains * column gains`, which is never stored."""
         matrix, layer = self.matrix, (0,) * self.matrix.stacked
         thin = self._in_tensor_axes(bases)

@@ -7,9 +7,13 @@ import numpy as np
 import optax
 import pytest
 
-from benchmarks.quality import optimizers, summary, tuning
-from benchmarks.quality.records import Run, RunLog
-from benchmarks.quality.training import Workload
+from benchmarks.harness import sweep
+from benchmarks.harness.records import Records
+from benchmarks.harness.training import state_bytes
+from benchmarks.quality import peers, summary
+from benchmarks.quality.__main__ import compete
+from benchmarks.quality.optimizers import Contender
+from benchmarks.quality.workload import Workload
 from examples.cli import InputError
 
 POINTS = np.random.default_rng(0).normal(size=(64, 4)).astype(np.float32)
@@ -26,56 +30,70 @@ MEAN_FINDING = Workload(
 
 @pytest.mark.parametrize("guess", [1 / 32, 1.0, 32.0])
 def test_the_grid_extends_to_the_best_rate_even_from_divergence(guess):
-    assert tuning.best_rate(lambda r: math.log(r) ** 2 if r < 4 else math.inf, guess) == 1
+    assert sweep.best_rate(lambda r: math.log(r) ** 2 if r < 4 else math.inf, guess) == 1
 
 
 def test_a_search_with_no_interior_best_fails():
     with pytest.raises(RuntimeError, match="No best rate"):
-        tuning.best_rate(lambda rate: rate, 1.0)
+        sweep.best_rate(lambda rate: rate, 1.0)
 
 
 def test_tuning_compiles_once_resumes_and_refuses_other_data(tmp_path):
-    log, traces = RunLog(tmp_path / "runs.jsonl"), []
+    log, traces = Records(tmp_path / "quality-mean.jsonl"), []
 
     def factory(rate, shapes):
         traces.append(shapes)
         return optax.sgd(rate, momentum=0.5)
 
-    runs = tuning.tune_then_repeat(MEAN_FINDING, "sgd", factory, log, 0.1)
+    compete(MEAN_FINDING, "sgd", Contender(factory, rate_scale=50), tmp_path)
     assert len(traces) == 2  # One for init and one for the step.
-    assert len({run.loss for run in runs}) == 3
-    assert runs[0].state_bytes == 4 * 4 + 4
-    recorded = log.read()
-    assert summary.outcomes(recorded)["sgd"].rate == runs[0].rate
+    recorded = log.matching()
+    outcome = summary.outcomes(recorded)["sgd"]
+    assert len({run["loss"] for run in log.matching(rate=outcome.rate)}) == 3
+    assert outcome.state_bytes == 4 * 4 + 4
+    assert outcome.rate == recorded[-1]["rate"]
     assert not summary.outcomes(recorded[:-1])
 
-    assert tuning.tune_then_repeat(MEAN_FINDING, "sgd", factory, log, 0.3) == runs
-    assert log.read() == recorded
+    compete(MEAN_FINDING, "sgd", Contender(factory, rate_scale=150), tmp_path)
+    assert log.matching() == recorded
     other = dataclasses.replace(MEAN_FINDING, train=POINTS + 1)
     with pytest.raises(InputError, match="other data"):
-        tuning.tune_then_repeat(other, "sgd", factory, log, 0.1)
+        compete(other, "sgd", Contender(factory), tmp_path)
 
 
 def test_the_log_keeps_diverged_runs_and_forgets_only_what_it_is_told(tmp_path):
-    log = RunLog(tmp_path / "runs.jsonl")
-    runs = [Run("mean", name, 0.1, 0, math.inf, 8, 1.0, "") for name in ("sgd", "lion")]
-    for run in runs:
-        log.append(run)
-    log.forget("sgd")
-    assert log.read() == runs[1:]
+    log = Records(tmp_path / "runs.jsonl")
+    for name in ("sgd", "lion"):
+        log.append(optimizer=name, loss=math.inf)
+    log.forget(optimizer="sgd")
+    assert [(run["optimizer"], sweep.heldout_loss(run)) for run in log.matching()] == [
+        ("lion", math.inf)
+    ]
 
 
-@pytest.mark.parametrize(("deviation", "cells"), [(0.1, "| 80% | +2.4 |"), (1.0, "|  | +0.2 |")])
+def test_scale_normalises_each_output_and_keeps_momentum_for_the_last_layer_alone():
+    rng = np.random.default_rng(0)
+    first, second = (
+        {k: {"kernel": rng.normal(size=(6, 4))} for k in ("body", "head")} for _ in "ab"
+    )
+    tx, zeros = peers.scale(MEAN_FINDING)(lambda count: 1.0, first), optax.tree.zeros_like(first)
+    updates, _ = tx.update(second, tx.update(first, tx.init(zeros), zeros)[1], zeros)
+    for name, decay in (("body", 0.0), ("head", 0.9)):
+        m = decay * first[name]["kernel"] + second[name]["kernel"]
+        np.testing.assert_allclose(updates[name]["kernel"], -m / np.sqrt(np.mean(m * m, 0)), 1e-4)
+
+
+@pytest.mark.parametrize(("deviation", "cells"), [(0.1, "| 80% | +2.4 |"), (1.0, "| | +0.2 |")])
 def test_only_a_significant_gap_to_the_better_adafactor_counts(deviation, cells):
     means = {"adamw": 1.0, "adafactor": 3.0, "adafactor-scaled": 2.0, "dosa-10": 1.2}
     results = {name: summary.Outcome(name, 0.1, 8, mean, deviation) for name, mean in means.items()}
-    assert summary.table(results).endswith(cells)
+    assert " ".join(summary.table(results).split()).endswith(cells)
 
 
 def test_adafactor_really_factors_and_decays_like_adamw():
     params = {"head": jnp.ones((8, 16))}
-    tx = optimizers.adafactor(parameter_scale=False)(lambda count: 0.5, params)
+    tx = peers.adafactor(parameter_scale=False)(lambda count: 0.5, params)
     state = tx.init(params)
-    assert tuning.state_bytes(state) < 4 * (8 + 16) + 16
+    assert state_bytes(state) < 4 * (8 + 16) + 16
     updates, _ = jax.jit(tx.update)(optax.tree.zeros_like(params), state, params)
-    np.testing.assert_allclose(updates["head"], -0.5 * optimizers.WEIGHT_DECAY, rtol=1e-6)
+    np.testing.assert_allclose(updates["head"], -0.5 * peers.WEIGHT_DECAY, rtol=1e-6)

@@ -20,8 +20,9 @@ SAMPLE = "Café society\nnaïve résumé\n"
         codecs.BOM_UTF16_LE + SAMPLE.replace("\n", "\r\n").encode("utf-16-le"),
         codecs.BOM_UTF16_BE + SAMPLE.encode("utf-16-be"),
         codecs.BOM_UTF32_LE + SAMPLE.encode("utf-32-le"),
+        SAMPLE.encode("utf-16-le"),
     ],
-    ids=["utf-8", "bom", "crlf", "cr", "utf-16-le", "utf-16-be", "utf-32"],
+    ids=["utf-8", "bom", "crlf", "cr", "utf-16-le", "utf-16-be", "utf-32", "unmarked"],
 )
 def test_every_way_of_saving_gives_the_same_text(tmp_path, raw):
     (tmp_path / "notes.txt").write_bytes(raw)
@@ -34,11 +35,11 @@ def test_every_way_of_saving_gives_the_same_text(tmp_path, raw):
         (b"", "is empty"),
         (codecs.BOM_UTF8 + b" \r\n", "is empty"),
         (gzip.compress(SAMPLE.encode()), "not plain text"),
-        (SAMPLE.encode("utf-16-le"), "without a byte order mark"),
+        (b"notes.txt" + bytes(503), "not plain text"),
         (("Title\n" + SAMPLE).encode("cp1252"), "line 2 .* not valid UTF-8"),
         (SAMPLE.encode("utf-16")[:-1], "line 2 .* not valid UTF-16"),
     ],
-    ids=["empty", "blank", "gzip", "unmarked", "cp1252", "truncated"],
+    ids=["empty", "blank", "gzip", "tar", "cp1252", "truncated"],
 )
 def test_unreadable_text_is_refused_with_the_cause(tmp_path, raw, cause):
     (tmp_path / "notes.txt").write_bytes(raw)

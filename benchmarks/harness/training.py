@@ -11,11 +11,13 @@ from typing import Any
 import jax
 import optax
 import orbax.checkpoint as ocp
-from tqdm import tqdm
 
-from benchmarks.quality.training import WARMUP_SHARE, Factory
 from examples import loop
 
+Factory = Callable[[optax.Schedule, Any], optax.GradientTransformation]
+"""Builds an optimizer from a learning-rate schedule and the parameters' `ShapeDtypeStruct`s."""
+
+WARMUP_SHARE = 0.1
 CHECKPOINT_EVERY = 500
 
 
@@ -31,6 +33,7 @@ class Problem:
     batch_size: int
     heldout_batch_size: int
     rate_guess: float
+    batches: Callable[..., Iterator[Any]] = loop.batches
 
     @functools.cached_property
     def setup(self) -> str:
@@ -46,6 +49,10 @@ def parameter_count(shapes: Any) -> int:
     return sum(leaf.size for leaf in jax.tree.leaves(shapes))
 
 
+def state_bytes(state: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
+
+
 class Trainer:
     """One problem and one optimizer, with linear warm-up and decay and clipped gradients."""
 
@@ -56,22 +63,14 @@ class Trainer:
         unit_schedule = optax.join_schedules([rise, fall], [warmup])
 
         def optimizer(rate: float) -> optax.GradientTransformation:
-            tx = factory(lambda count: rate * unit_schedule(count), problem.shapes)
-            return optax.chain(optax.clip_by_global_norm(loop.MAX_GRADIENT_NORM), tx)
+            return loop.clipped(factory(lambda count: rate * unit_schedule(count), problem.shapes))
 
-        def advance(
-            state: loop.TrainState, batch: Any, rate: float, seed: int, step: int
-        ) -> loop.TrainState:
-            key = jax.random.fold_in(jax.random.key(seed), step)
-            gradient = jax.grad(problem.task.loss, has_aux=True)
-            grads, model_state = gradient(state.params, state.model_state, batch, key)
-            updates, opt_state = optimizer(rate).update(grads, state.opt_state, state.params)
-            params = optax.apply_updates(state.params, updates)
-            return loop.TrainState(params, model_state, opt_state)
+        def advance(rate: float, *arguments: Any) -> tuple[loop.TrainState, jax.Array]:
+            return loop.advance(loop.ordinary_step(problem.task.loss, optimizer(rate)), *arguments)
 
         self.problem = problem
-        self._init_state = jax.jit(optimizer(1.0).init)
-        self._advance = jax.jit(advance, donate_argnums=0)
+        self._init_state = jax.jit(lambda params: optimizer(1.0).init(params))
+        self._advance = jax.jit(advance, donate_argnums=2)
 
     def steps(self, rate: float, seed: int, folder: Path) -> Iterator[tuple[int, loop.TrainState]]:
         """Each step's state, valid until the next. `folder` holds checkpoints until the end."""
@@ -82,10 +81,9 @@ class Trainer:
         with ocp.CheckpointManager(folder.resolve(), options=policy) as manager:
             if done := manager.latest_step() or 0:
                 state = manager.restore(done, args=ocp.args.StandardRestore(state))
-            batches = loop.batches(problem.task.train, problem.batch_size, seed, done)
-            remaining = range(done + 1, problem.steps + 1)
-            for step in tqdm(remaining, "training", leave=False, mininterval=5):
-                state = jax.block_until_ready(self._advance(state, next(batches), rate, seed, step))
+            data = problem.batches(problem.task.train, problem.batch_size, seed, done)
+            train_step = functools.partial(self._advance, rate, seed)
+            for step, state, _ in loop.steps(train_step, state, data, done, problem.steps):  # noqa: B020
                 yield step, state
                 if step % CHECKPOINT_EVERY == 0 and step < problem.steps:
                     manager.save(step, args=ocp.args.StandardSave(state))

@@ -5,17 +5,32 @@ import math
 import re
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
 import dosa_optax as dosa
-from benchmarks.paper.options import Options
-from benchmarks.paper.records import Record, Records
-from benchmarks.paper.training import Problem, Trainer
-from benchmarks.quality.training import Factory
-from benchmarks.quality.tuning import TUNING_SEED, best_rate, state_bytes
+from benchmarks.harness.records import Record, Records
+from benchmarks.harness.training import Factory, Problem, Trainer, state_bytes
 from examples import loop
 
-Measure = Callable[[loop.TrainState], dict[str, float]]
+Measure = Callable[[loop.TrainState], Mapping[str, float]]
+
+TUNING_SEED = 0
+SEEDS = (0, 1, 2)
+MAX_GRID_POINTS = 12
+
+
+def best_rate(loss_at: Callable[[float], float], guess: float) -> float:
+    """Extends a factor-2 grid from `guess` until its best rate has a neighbour on both sides."""
+    losses = {guess: loss_at(guess)}
+    while len(losses) <= MAX_GRID_POINTS:
+        # Ties go to the lower rate, so a search that starts in divergence walks down.
+        best = min(sorted(losses), key=losses.__getitem__)
+        untried = [rate for rate in (best / 2, best * 2) if rate not in losses]
+        if not untried:
+            return best
+        losses[untried[0]] = loss_at(untried[0])
+    raise RuntimeError(f"No best rate lies inside the grid {losses}. Start from another guess.")
 
 
 def heldout_loss(run: Record) -> float:
@@ -32,23 +47,26 @@ def dosa_metrics(*names: str) -> Measure:
 
 
 class Sweep:
-    """One variant of one table. `measure` adds figures from the final state to each record."""
+    """One optimizer on one problem.
+
+    `label` is the fields that name it in a record. `measure` adds figures from the final state.
+    """
 
     def __init__(
         self,
         problem: Problem,
         records: Records,
-        options: Options,
-        variant: str,
+        checkpoints: Path,
+        label: dict[str, str],
         factory: Factory,
         measure: Measure | None = None,
     ) -> None:
-        self._records, self._variant, self._measure = records, variant, measure
+        self._records, self._label, self._measure = records, label, measure
         self._trainer = Trainer(problem, factory)
-        self._checkpoints = options.checkpoints / f"{records.path.stem}-{problem.setup}"
+        self._checkpoints = checkpoints / f"{records.path.stem}-{problem.setup}"
 
     def run(self, rate: float, seed: int) -> Record:
-        key = {"variant": self._variant, "rate": rate, "seed": seed}
+        key = self._label | {"rate": rate, "seed": seed}
         if not self._records.matching(**key):
             self._records.append(**key, **self._train(rate, seed))
             print(self._records.matching(**key)[0], file=sys.stderr)
@@ -59,11 +77,15 @@ class Sweep:
 
     def tune(self, guess: float) -> float:
         """The best rate of a factor-2 grid that has a worse rate on each side of it."""
+        # Resume from the best rate so far, so that a changed guess wastes no runs.
+        tried = self._records.matching(**self._label, seed=TUNING_SEED)
+        guess = min(tried, key=heldout_loss)["rate"] if tried else guess
         return best_rate(lambda rate: heldout_loss(self.run(rate, TUNING_SEED)), guess)
 
     def _train(self, rate: float, seed: int) -> dict[str, float]:
         start, problem = time.perf_counter(), self._trainer.problem
-        folder = self._checkpoints / re.sub(r"[^\w.]+", "-", f"{self._variant} {rate} {seed}")
+        name = " ".join(self._label.values())
+        folder = self._checkpoints / re.sub(r"[^\w.]+", "-", f"{name} {rate} {seed}")
         _, state = collections.deque(self._trainer.steps(rate, seed, folder), maxlen=1)[0]
         figures = loop.evaluate(problem.task, state, problem.heldout_batch_size)
         figures |= self._measure(state) if self._measure else {}

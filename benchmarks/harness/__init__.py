@@ -1,0 +1,1 @@
+"""What the benchmarks share: training runs, their records, and tables."""
