@@ -264,6 +264,11 @@ def over_tiles(loop: Callable[[int | None], T], batch: int, sliceable: bool) -> 
     return jax.lax.platform_dependent(cuda=gathered, rocm=gathered, default=lambda: loop(None))
 
 
+def read_again(x: jax.Array, after: jax.Array) -> jax.Array:
+    """XLA would store in float32 what two passes compute from `x`. Now each computes its own."""
+    return jax.lax.optimization_barrier((x, after))[0]
+
+
 def computed_once(vectors: T) -> T:
     """Small operands of a tensor's pass. A CPU would compute them again for each element."""
     barrier = functools.partial(jax.lax.optimization_barrier, vectors)

@@ -11,14 +11,14 @@ import dosa_optax as dosa
 pytestmark = pytest.mark.usefixtures("strict_ranks")
 
 
-def choices(tx, curvature, distance=1.0):
+def choices(tx, curvature, distance=1.0, jump=0.0):
     """The choice after each of three decisions, on a bowl with slightly noisy gradients."""
     noises = jnp.asarray(np.random.default_rng(0).normal(size=(31, 48, 48)), jnp.float32)
 
     def step(carry, noise):
         w, state = carry
         updates, state = tx.update(curvature * (w + 1e-5 * noise), state, w)
-        return (w + updates, state), state.choice
+        return (w + updates + jump * noise, state), state.choice
 
     start = distance * noises[0]
     return jax.lax.scan(step, (start, tx.init(start)), noises[1:])[1][9::10]
@@ -28,6 +28,14 @@ def choices(tx, curvature, distance=1.0):
 def test_the_step_size_nearest_the_inverse_curvature_wins(curvature, best):
     tx = dosa.choose_step_size(optax.sgd(1.0), scales=(1 / 1024, 1 / 16, 1 / 4, 1.0, 4.0))
     assert choices(tx, curvature)[0] == best
+
+
+@pytest.mark.parametrize(("jump", "best"), [(1e-4, 3), (0.1, 0)])
+def test_a_target_that_moves_further_than_the_step_hides_longer_ones(jump, best):
+    # The secant is the curvature times |step + jump| / |step|, which is 100 at the larger jump.
+    # Eq. 1 then gains only from scales below 2 / 100.
+    tx = dosa.choose_step_size(optax.sgd(1.0), scales=(1 / 1024, 1 / 16, 1 / 4, 1.0, 4.0))
+    assert choices(tx, 1.0, jump=jump)[0] == best
 
 
 def test_a_good_first_candidate_is_kept():

@@ -239,7 +239,7 @@ def _step(
         )
         updates[k], momentum = per_tensor(
             functools.partial(
-                update.compressed, tensor.matrix, dense, nesterov or k in hidden, k in hidden
+                update.compressed, tensor.matrix, dense, nesterov or k in hidden, k not in hidden
             ),
             Operands(own, (patch, blends.get(k), salt, shared)),
             tensor.why_whole,

@@ -39,7 +39,12 @@ def orthogonalised(
         return of_layer(update)
     if together:
         return jax.vmap(of_layer)(update)
-    return jax.lax.fori_loop(0, matrix.layers, lambda k, x: x.at[k].set(of_layer(x[k])), update)
+
+    def in_place(index: jax.Array, stack: jax.Array) -> jax.Array:
+        new = of_layer(jax.lax.dynamic_slice_in_dim(stack, index, 1))
+        return jax.lax.dynamic_update_slice_in_dim(stack, new, index, 0)
+
+    return jax.lax.fori_loop(0, matrix.layers, in_place, update)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -47,17 +47,14 @@ class Source:
 
     @property
     def is_separable(self) -> bool:
-        """Whether `separated` applies. Its gains would overflow float16."""
+        """Whether it has `gains`. They would overflow float16."""
         return isinstance(self.kind, Factored) and self.grad.dtype != jnp.float16
 
-    def separated(self, matrix: Matrix, hyper: Hyperparameters) -> tuple[jax.Array, Any]:
-        """The raw gradient, and the gains of its rows and its columns that make it a direction.
-
-        Epsilon is added to the lines' factor alone.
-        """
+    def gains(self, matrix: Matrix, hyper: Hyperparameters) -> tuple[jax.Array, jax.Array]:
+        """Those of the rows and the columns that make a direction, with epsilon on the lines'."""
         line, profile = self.anchor
         gains = 1 / hyper.denominator(line), jnp.where(profile > 0, ratio(1.0, profile), 0.0)
-        return self.grad, gains if matrix.lines_are_rows else gains[::-1]
+        return gains if matrix.lines_are_rows else gains[::-1]
 
 
 @jax.tree_util.register_dataclass

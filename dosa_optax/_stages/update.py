@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -61,71 +62,115 @@ class Own(NamedTuple):
     stored: Stored | None
 
 
+class _Clipped(NamedTuple):
+    """A tensor's direction, which is `clip * of(stored)`, with each line's mean square.
+
+    `damped` is false where the pool has already averaged a tile in wider momentum.
+    """
+
+    stored: jax.Array
+    of: Callable[[jax.Array], jax.Array]
+    clip: jax.Array
+    energy: jax.Array
+    damped: Any
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def compressed(
     matrix: Matrix,
     dense: DenseMomentum | SubspaceMomentum | None,
     nesterov: bool,
-    unrounded: bool,
+    repay: bool,
     layer: jax.Array | None,
     own: Own,
     shared: tuple[Patch | None, Blend | None, jax.Array, Step],
     _: None,
 ) -> tuple[jax.Array, Stored | None]:
-    """The update, and the new momentum. An `unrounded` update is free of this step's rounding."""
-    (source, energy, patched, stored), (patch, blending, salt, step) = own, shared
-    matrix = matrix.at(layer)
+    """The update, and the new momentum. `repay` is as in `Format.repaid`."""
+    (patch, blending, salt, step), matrix = shared, matrix.at(layer)
+    direction = _clipped(matrix, own, patch, blending, step, layer)
+    decay = rule.momentum_decay(step.hyper.b1, step.count - 1, rule.DENSE_RAMP)
+    if dense is None or own.stored is None:
+        update, new = direction.clip * direction.of(direction.stored), None
+    elif isinstance(dense, SubspaceMomentum):
+        separable = blending is None and own.source.is_separable
+        gains = own.source.gains(matrix, step.hyper) if separable else None
+        dense = dataclasses.replace(dense, matrix=matrix)
+        update, new = _in_subspace(dense, own.stored, direction, gains, decay, nesterov)
+    else:
+        noise = hashing.Noise(hashing.derive_seed(salt, step.count), layer)
+        dense = dataclasses.replace(dense, matrix=matrix)
+        update, new = _averaged(dense, own.stored, direction, noise, decay, nesterov, repay)
+    return narrow(update, own.source.grad.dtype), new
+
+
+def _clipped(
+    matrix: Matrix, own: Own, patch: Patch | None, blending: Blend | None, step: Step, layer: Any
+) -> _Clipped:
+    source, energy, patched, _ = own
     patches = None
     if patch is not None:
         patches = _Patches(_xla.computed_once(patch.spread(layer)), patch.rescaled)
-    if blending is None:
-        direction = _direction(source, None, patches, step)
-        if patched is not None:
-            energy *= ratio(patched, jnp.mean(energy, matrix.across, keepdims=True))
-    else:
-        blended = _blended_direction(matrix, source, patches, blending, step)
-        direction = widen(blended)
-        energy = _xla.mean_of(lambda x: widen(x) ** 2, blended, matrix.along)
 
-    clip, mean_energy = jnp.float32(1), jnp.mean(energy, matrix.across, keepdims=True)
+    def anchored(grad: jax.Array) -> jax.Array:
+        return _direction(dataclasses.replace(source, grad=grad), None, patches, step)
+
+    stored = source.grad
+    if blending is not None:
+        stored = _blended_direction(matrix, source, patches, blending, step)
+        energy = _xla.mean_of(lambda x: widen(x) ** 2, stored, matrix.along)
+    elif patched is not None:
+        energy *= ratio(patched, jnp.mean(energy, matrix.across, keepdims=True))
+    clip = jnp.float32(1)
     if step.threshold is not None:
-        clip = rule.clipping_factor(mean_energy, step.threshold)
-    if dense is None or stored is None:
-        return narrow(clip * direction, source.grad.dtype), None
-
-    dense = dataclasses.replace(dense, matrix=matrix)
-    decay = rule.momentum_decay(step.hyper.b1, step.count - 1, rule.DENSE_RAMP)
-    # The pool has already averaged the tiles that hold wider momentum.
+        clip = rule.clipping_factor(jnp.mean(energy, matrix.across, keepdims=True), step.threshold)
     damped = 1 if patches is None else patches.contents != AVERAGED
-    if isinstance(dense, SubspaceMomentum):
-        separable = blending is None and source.is_separable
-        whole = narrow(direction, source.grad.dtype)
-        x, gains = source.separated(matrix, step.hyper) if separable else (whole, (1.0, 1.0))
-        old = dense.unpack(stored).started()
-        projected = dense.project(x, (gains[0] * clip, gains[1]), old.bases)
-        norm = (clip * jnp.sqrt(mean_energy * float(matrix.rows * matrix.columns))).reshape(
-            -1, 1, 1
-        )
-        factors, new = subspace.advance(old, subspace.sane(projected, old, norm), decay, nesterov)
-        update = clip * (direction if separable else widen(whole)) + damped * dense.product(factors)
-        return narrow(update, source.grad.dtype), dense.pack(new)
+    return _Clipped(stored, anchored if blending is None else widen, clip, energy * clip**2, damped)
 
-    kept = decay * damped
-    added = (1 - kept) * clip * direction
+
+def _averaged(
+    dense: DenseMomentum,
+    old: Stored,
+    direction: _Clipped,
+    noise: hashing.Noise,
+    decay: jax.Array,
+    nesterov: bool,
+    repay: bool,
+) -> tuple[jax.Array, Stored]:
+    stored, of, clip, energy, damped = direction
+    kept, plain = decay * damped, of(stored)
+    added = (1 - kept) * clip * plain
 
     def mean_square() -> jax.Array:
-        return predicted_mean_square(dense.mean_square(stored), energy * clip**2, decay)
+        return predicted_mean_square(dense.mean_square(old), energy, decay)
 
-    noise = hashing.Noise(hashing.derive_seed(salt, step.count), layer)
-    written = dense.write(stored, kept, added, mean_square, noise)
-    update = kept * dense.read(stored) + added
-    if not unrounded:
-        update = dense.format.repayment(dense.read(written), update, decay)
-    update = kept * update + added if nesterov else update
-    if dense.format.is_integer:
-        # Integers carry no derivative to later steps, so this one takes all that the sum would.
-        update = straight_through(update, clip * direction)
-    return narrow(update, source.grad.dtype), written
+    new = dense.write(old, kept, added, mean_square, noise)
+    update = dense.read(new)
+    if repay:
+        update = dense.format.repayment(update, kept * dense.read(old) + added, decay)
+    if nesterov:
+        update = rule.average(update, clip * of(_xla.read_again(stored, new.values)), kept)
+    # Integers carry no derivative to later steps, so this one takes all that their sum would.
+    return straight_through(update, clip * plain) if dense.format.is_integer else update, new
+
+
+def _in_subspace(
+    dense: SubspaceMomentum,
+    stored: Stored,
+    direction: _Clipped,
+    gains: tuple[jax.Array, jax.Array] | None,
+    decay: jax.Array,
+    nesterov: bool,
+) -> tuple[jax.Array, Stored]:
+    """With `gains` the products read the gradient itself, and the direction is never stored."""
+    x, of, clip, energy, damped = direction
+    if gains is None:
+        x, of = narrow(of(x), x.dtype), widen
+    matrix, old, (rows, columns) = dense.matrix, dense.unpack(stored).started(), gains or (1.0, 1.0)
+    projected = dense.project(x, (rows * clip, columns), old.bases)
+    norm = jnp.sqrt(energy.sum(matrix.across) * matrix.count(matrix.along)).reshape(-1, 1, 1)
+    factors, new = subspace.advance(old, subspace.sane(projected, old, norm), decay, nesterov)
+    return clip * of(x) + damped * dense.product(factors), dense.pack(new)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
