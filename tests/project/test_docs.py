@@ -10,7 +10,7 @@ import pytest
 
 import dosa_optax as dosa
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("benchmarks/*/README.md")]
 
 
