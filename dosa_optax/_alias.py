@@ -57,8 +57,8 @@ def scale_by_dosa(
         an error. At 100% this is `optax.scale_by_adam`.
       momentum: how every large tensor's momentum is stored (our extension): `"int2"`, `"int4"`,
         `"int8"`, `"bfloat16"` or `"float32"`; or `"rank8"`, momentum in that many directions on
-        each side of a matrix. None leaves all momentum to the pool. `"auto"` is the widest from
-        `"int4"` up that leaves a pool, else the highest rank up to 8 that does, and None if you
+        each side of a matrix. None leaves all momentum to the pool. `"auto"` is the widest
+        format that leaves a pool, else the highest rank up to 8 that does, and None if you
         choose a score, tiers or a blend.
       b1: the decay of momentum. At 0, none is bought.
       b2: the decay of the second moment.

@@ -11,7 +11,7 @@ import optax
 from dosa_optax._checks import require_integer, require_number, require_static
 from dosa_optax._maths import lcb, scores
 from dosa_optax._maths.evidence import Series
-from dosa_optax._maths.numerics import saturate
+from dosa_optax._maths.numerics import ratio, saturate
 from dosa_optax._maths.rule import clipping_factor
 
 _PROBES = 1024
@@ -171,6 +171,8 @@ def _choose(
         smoothness = scores.secant_smoothness(*map(jnp.linalg.norm, (grad - state.grad, taken)))
         directions = state.steps - taken[None]
         gains = scores.descent_after_step(directions @ grad, jnp.sum(directions**2, 1), smoothness)
+        # Gains shrink as training converges, and that trend would pass for noise.
+        gains = ratio(gains, jnp.linalg.norm(state.grad) * jnp.linalg.norm(taken))
         series = optax.tree.where(state.count > 0, state.series.add(gains, _DECAY), state.series)
         step_count = optax.safe_increment(state.count)
         due = step_count % interval == 0

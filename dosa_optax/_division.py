@@ -8,6 +8,7 @@ import jax
 from jax.typing import DTypeLike
 
 from dosa_optax._checks import require_momentum
+from dosa_optax._maths.momentum import FORMATS
 from dosa_optax._options import Pins, Promotion, Sketch
 from dosa_optax._promotion.rules import Rules
 from dosa_optax._stages.anchor import design_anchor
@@ -20,8 +21,9 @@ from dosa_optax._storage.trees import resolve_mask
 
 # Of what the floor leaves, dense momentum's values may take this much, so that a pool remains.
 _DENSE_SHARE = 0.8
-# What `"auto"` tries, in order. Two bits are not on it: a subspace of their size trains better.
-_LADDER = ("float32", "bfloat16", "int8", "int4", *(f"rank{r}" for r in (8, 6, 4, 3, 2, 1)))
+# What `"auto"` tries, in order. A subspace often trains better than a few bits do, but it fails
+# where more directions oscillate than it has, so it is the last resort.
+_LADDER = (*reversed(FORMATS), *(f"rank{r}" for r in (8, 6, 4, 3, 2, 1)))
 # Format 1's headers were longer by this. A budget must give the sketch widths that it gave then.
 _FORMAT_1_HEADERS = 9
 _LEAST_WORTH_A_WARNING = 2**20

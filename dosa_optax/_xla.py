@@ -299,6 +299,8 @@ def before_overwriting(buffers: B, read: Callable[[], T], readers: Any) -> tuple
     XLA copies a buffer whose reads and writes are not ordered. A CPU drops barriers too early,
     so there the writes must use some of what `read` returns.
     """
+    # Traced once, for its three uses.
+    read = jax.jit(read)
 
     def barrier() -> tuple[B, T]:
         return jax.lax.optimization_barrier((buffers, read(), readers))[:2]

@@ -15,6 +15,8 @@ from tests.support import abstract, gradient_stream, run, state_bytes, training_
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="figures of XLA's CPU back end")
 # The suite as a whole uses an older code generator, which compiles sooner.
 AS_USERS = {"xla_cpu_use_fusion_emitters": True} if jax.__version__.startswith("0.10.") else {}
+# These programs never run, and LLVM's effort changes no buffer.
+AS_USERS |= {"xla_backend_optimization_level": 0}
 
 
 def temporaries(tx, params):

@@ -62,7 +62,11 @@ def closed_form(rule: str, alpha: jax.Array, handoff: Handoff) -> jax.Array:
 def lcb_greedy(
     alpha: jax.Array, trial: Trial, handoff: Handoff, floor: jax.Array
 ) -> tuple[jax.Array, Trial]:
-    """Eq. 1 for each value of `GRID`, on the gradient after the one that built its step."""
+    """Eq. 1 for each value of `GRID`, on the gradient after the one that built its step.
+
+    It keeps the cross term, as Proposition 5(a) does. Noise inflates the secant, so without that
+    term every change of direction would look like a loss, and the rule would never move.
+    """
     tensors, hyper = handoff.sketch.blueprint.tensors, handoff.hyper
 
     def step(alpha: jax.Array | float) -> jax.Array:
@@ -77,7 +81,7 @@ def lcb_greedy(
         *(jnp.linalg.norm((x * jnp.sqrt(weights)).ravel()) for x in (grad - trial.grad, taken))
     )
     gains = [
-        jnp.sum(weights * scores.descent_after_step(grad * d, d * d, smoothness))
+        jnp.sum(weights * scores.descent_from_products(grad * d, taken * d, d * d, smoothness))
         for d in (step(value) - taken for value in GRID)
     ]
     series = trial.series.add(jnp.stack(gains), _DECAY)

@@ -49,7 +49,9 @@ def test_links_resolve(page):
         assert not anchor or anchor in anchors(target), anchor
 
 
-def test_the_reference_names_everything_public():
-    mentioned = set(re.findall(r"`(\w+)", (ROOT / "docs" / "api.md").read_text()))
+def test_the_site_builds_and_its_reference_has_everything_public(tmp_path):
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
+    subprocess.run(command, cwd=ROOT, check=True, timeout=240)
+    headings = set(re.findall(r'<h\d id="([\w.]+)"', (tmp_path / "api" / "index.html").read_text()))
     modules = dosa, dosa.theory, dosa.diagnostics, dosa.plots
-    assert {name for module in modules for name in module.__all__} <= mentioned
+    assert {f"{each.__name__}.{name}" for each in modules for name in each.__all__} <= headings

@@ -59,8 +59,10 @@ def test_inside_promotes_the_planted_tensor_alone(execute):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_no_outputs_are_saved(name):
-    assert not any(cell.outputs or cell.execution_count for cell in code_cells(read(name)))
+def test_the_saved_outputs_have_plots_and_no_errors(name):
+    outputs = [output for cell in code_cells(read(name)) for output in cell.outputs]
+    assert any("image/png" in output.get("data", {}) for output in outputs)
+    assert not any(out.output_type == "error" or out.get("name") == "stderr" for out in outputs)
 
 
 @pytest.mark.parametrize("name", NAMES)

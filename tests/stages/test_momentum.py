@@ -71,7 +71,7 @@ def test_a_long_matrix_samples_its_shorter_factor_closely():
 
 @pytest.mark.parametrize(
     ("budget", "name"),
-    [("0.5%", "rank6"), ("5%", "rank8"), ("10%", "int4"), ("20%", "int8"), ("40%", "bfloat16")],
+    [("3%", "rank8"), ("5%", "int2"), ("10%", "int4"), ("20%", "int8"), ("40%", "bfloat16")],
 )
 def test_auto_takes_the_widest_format_that_leaves_a_pool(budget, name):
     plan = dosa.plan(abstract((2048, 2048)), budget)

@@ -111,6 +111,12 @@ def test_convert_keeps_a_momentum_of_low_rank():
     chex.assert_trees_all_close(back[3].mu, (1 - 0.9**20) * grads[0], atol=0.02)
 
 
+def test_the_budget_sets_the_rank():
+    # A rank costs 4 (512 + 512) bytes, or 0.195%, and the floor as much again.
+    names = [dosa.plan(np.ones((512, 512)), budget).momentum for budget in (0.004, 0.005, 0.013)]
+    assert names == [None, "rank1", "rank4"]
+
+
 def test_a_thin_matrix_takes_eight_bits_if_that_is_smaller():
     plan = dosa.plan({"thin": np.ones((4096, 8)), "wide": np.ones((512, 512))}, momentum="rank8")
     assert plan.momentum_bytes == 4096 * 8 + 2 * 8 + 4 * 8 * (512 + 512)

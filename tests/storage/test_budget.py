@@ -58,6 +58,20 @@ def test_a_step_traces_for_tensors_past_two_billion_elements(options):
     assert jax.eval_shape(dosa.metrics, state)["state_bytes"].shape == ()
 
 
+def test_the_largest_models_keep_their_budget():
+    wide = {"q": (126, 16384, 16384), "o": (126, 16384, 16384), "kv": (126, 16384, 2048)}
+    wide |= {"gate_and_up": (126, 16384, 106496), "down": (126, 53248, 16384)}
+    largest = abstract({"embed": (128256, 16384), "head": (16384, 128256), "layers": wide})
+    specs = {"embed": jax.P(None, "x"), "head": jax.P("x"), "layers": jax.P(None, "x")}
+    options = {"stacked": STACKS, "sharding": dosa.Sharding(specs, stripes=1024)}
+    assert state_bytes(largest) / 4 > 405e9
+    many, tx = abstract([(1024, 1024)] * 5000), dosa.scale_by_dosa(**options)
+    for params, init in (largest, tx.init), (many, dosa.scale_by_dosa().init):
+        assert 0.09 < state_bytes(jax.eval_shape(init, params)) / (2 * state_bytes(params)) <= 0.1
+    updates, _ = jax.eval_shape(tx.update, largest, jax.eval_shape(tx.init, largest))
+    assert updates == largest
+
+
 def test_the_floor_of_distilgpt2_is_under_half_a_percent():
     params = gpt.param_shapes(gpt.DISTILGPT2)
     floor = state_bytes(jax.eval_shape(dosa.scale_by_dosa(0.0).init, params))
