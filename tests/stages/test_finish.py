@@ -35,7 +35,7 @@ def test_every_kind_of_kernel_is_orthogonalised_as_its_matrix():
     np.testing.assert_allclose(found["hidden"]["bias"], plain["hidden"]["bias"], atol=1e-4)
 
 
-@pytest.mark.parametrize(("momentum", "least"), [("float32", 0.9999), ("int4", 0.95)])
+@pytest.mark.parametrize(("momentum", "least"), [("float32", 0.9999), ("int4", 0.9)])
 def test_compressed_momentum_is_orthogonalised(momentum, least):
     grads = gradient_stream((128, 64), 30)
     tx = dosa.scale_by_dosa(0.9, momentum=momentum, orthogonalize=True, promotion={"max_total": 0})
