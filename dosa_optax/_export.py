@@ -2,7 +2,7 @@
 
 import pickle
 
-import jax
+import jax.export
 
 from dosa_optax._choose import ChoiceState
 from dosa_optax._maths.evidence import Series

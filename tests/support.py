@@ -1,12 +1,14 @@
 """Helpers that most test files share."""
 
 import jax
+import jax.experimental
 import jax.numpy as jnp
 import numpy as np
 import optax
 
 import dosa_optax as dosa
 
+enable_x64 = getattr(jax, "enable_x64", None) or jax.experimental.enable_x64
 EVERY_OTHER_STEP = dosa.Promotion(interval=2)
 
 

@@ -182,7 +182,7 @@ class Execution:
                 old, axis = self.replaces[value], loop.axes[value]
                 new = layer.of(value, axis)
                 held[old] = jax.lax.dynamic_update_slice_in_dim(held[old], new, index, axis)
-            parts = [layer.known[x, loop.axes.get(x, 0)] for x in emitted]
+            parts = [_on_this_mesh(layer.known[x, loop.axes.get(x, 0)]) for x in emitted]
             return (carries, list(held.values())), (parts, [kept.get(x) for x in stacks])
 
         varies = bool(self.varying.intersection(node.inputs))
@@ -228,8 +228,16 @@ class Execution:
         return carries, dict(zip(terms, means, strict=True)), dict(zip(kept, others, strict=True))
 
 
+def _on_this_mesh(x: jax.Array) -> jax.Array:
+    """The stages work on Auto axes, whose arrays JAX 0.7 cannot stack under Explicit ones."""
+    own, current = jax.typeof(x).sharding.mesh, jax.sharding.get_abstract_mesh()
+    differs = not own.empty and not current.empty and own != current
+    return jax.sharding.reshard(x, jax.P()) if differs and jax.__version_info__ < (0, 10) else x
+
+
 def _joined(layers: jax.Array, value: Value, axis: int) -> jax.Array:
     """A value from the stack of its layers. Scalars add up."""
     assert value.node is not None
     with value.node.context:
+        layers = _on_this_mesh(layers)
         return jnp.moveaxis(layers, 0, axis).reshape(value.shape) if value.shape else layers.sum()

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from dosa_optax import _xla
 from dosa_optax._maths.matrix import Matrix
@@ -25,15 +24,13 @@ def orthogonalised(
     Unless the layers go `together`, they take turns, so that the temporaries are one layer's.
     """
     matrix = matrix.at(layer)
-    # Without momentum of its own, Optax's Muon is the iteration alone.
-    muon = optax.contrib.scale_by_muon(beta=0.0, nesterov=False)
     size = _ADAMW_RMS * max(matrix.rows, matrix.columns) ** 0.5
 
     def of_layer(x: jax.Array) -> jax.Array:
         flat = x.reshape(matrix.rows, matrix.columns)
         # Its sum of squares would overflow in float16.
         flat = widen(flat) if flat.dtype == jnp.float16 else flat
-        return narrow(size * muon.update(flat, muon.init(flat))[0], x.dtype).reshape(x.shape)
+        return narrow(size * _newton_schulz(flat), x.dtype).reshape(x.shape)
 
     if matrix.layers == 1:
         return of_layer(update)
@@ -45,6 +42,19 @@ def orthogonalised(
         return jax.lax.dynamic_update_slice_in_dim(stack, new, index, 0)
 
     return jax.lax.fori_loop(0, matrix.layers, in_place, update)
+
+
+def _newton_schulz(x: jax.Array) -> jax.Array:
+    """Muon's quintic, in the dtype of `x`. Optax's is private, and its wrapper has changed."""
+    if x.shape[0] > x.shape[1]:
+        return _newton_schulz(x.T).T
+
+    def iterate(_: Any, x: jax.Array) -> jax.Array:
+        gram = x @ x.T
+        return 3.4445 * x + (-4.775 * gram + 2.0315 * gram @ gram) @ x
+
+    norm = jnp.linalg.norm(x.astype(jnp.float32))
+    return jax.lax.fori_loop(0, 5, iterate, (x / (norm + 1e-8)).astype(x.dtype))
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -13,6 +13,7 @@ import dosa_optax as dosa
 from tests.support import (
     EVERY_OTHER_STEP,
     assert_pages_have_one_owner,
+    enable_x64,
     gradient_stream,
     rms,
     run,
@@ -85,7 +86,7 @@ def test_mixed_dtypes_are_kept_and_computed_in_float32():
         "single": jnp.float32,
         "double": jnp.float64,
     }
-    with jax.enable_x64():
+    with enable_x64():
         values = [
             np.sign(g) * 2.0 ** np.round(np.log2(np.abs(g))) for g in gradient_stream((40, 64), 4)
         ]
@@ -112,7 +113,7 @@ def test_mixed_dtypes_are_kept_and_computed_in_float32():
 
 @pytest.mark.parametrize("name", [*CONFIGURATIONS, "paper"])
 def test_every_rule_keeps_its_dtypes_with_float64_enabled(name):
-    with jax.enable_x64():
+    with enable_x64():
         grads = gradient_stream(SHAPES, 1, dtype=np.float64)[0]
         tx = optimizer(**CONFIGURATIONS.get(name, {"radius": "paper", "alpha": "per_tensor"}))
         state = jax.eval_shape(tx.init, grads)
