@@ -43,13 +43,14 @@ def continuation(problem, tx):
     ("problem", "peak", "old", "budget", "momentum", "tiers"),
     [
         (lambda: planted_v(shape=(64, 96)), 0.02, optax.adamw, 0.15, "auto", ["v16"]),
-        (
+        pytest.param(
             planted_momentum,
             0.32,
             lambda rate: dosa.dosa(rate, budget=0.3, momentum=None),
             0.055,
             None,
             ["int8"],
+            marks=pytest.mark.slow,
         ),
     ],
     ids=["from adamw", "from a larger budget"],

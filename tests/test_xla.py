@@ -53,6 +53,7 @@ def test_temporaries_are_a_fraction_of_the_model(shapes, options, limit):
 
 @on_cpu
 @pytest.mark.optimized
+@pytest.mark.slow
 def test_a_whole_step_peaks_at_sgd_plus_the_budget():
     config = gpt.GPTConfig(vocabulary=32768, context=64, width=512, depth=1, heads=4)
     params, tokens = gpt.param_shapes(config), jax.ShapeDtypeStruct((1, 65), jnp.int32)
@@ -84,7 +85,11 @@ def test_the_program_is_flat_in_the_depth_of_a_stack():
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-@pytest.mark.parametrize("options", [{}, {"alpha": 0.5, "widths": 640}], ids=["dense", "blend"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, pytest.param({"alpha": 0.5, "widths": 640}, marks=pytest.mark.slow)],
+    ids=["dense", "blend"],
+)
 def test_each_accelerators_path_gives_the_cpus_results(platform, options, monkeypatch):
     shapes = {"rows": (100, 64), "long": (3, 1111), "stack": (8, 40, 40), "kernel": (3, 3, 16, 32)}
     grads = gradient_stream(shapes, 8)

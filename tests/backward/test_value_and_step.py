@@ -129,7 +129,7 @@ def test_other_ways_to_scan(through, microbatches, why):
     assert why in found if why else found is None
 
 
-@pytest.mark.parametrize("microbatches", [1, 2])
+@pytest.mark.parametrize("microbatches", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_an_unrolled_model(microbatches):
     params = normal_tree(
         {"embed": (48, 64), "layers": [{"w": (64, 64), "b": (64,)}] * 2}, scale=0.2

@@ -72,12 +72,14 @@ def losses_along_the_dial(problem, rate, budgets, **options):
     return np.array([trainer(problem, with_dosa(b, **options))(rate)[0] for b in budgets])
 
 
+@pytest.mark.slow
 def test_one_rate_serves_the_dial_and_more_memory_is_never_worse():
     losses = losses_along_the_dial(planted_v(shape=SMALL), 0.02, (0.0, 0.08, 0.15, 0.5, 1.0))
     assert (losses[1:] < 1.15 * np.minimum.accumulate(losses)[:-1]).all(), losses
     assert losses[2] < losses[0] / 2
 
 
+@pytest.mark.slow
 def test_where_only_momentum_helps_no_budget_is_worse_than_adamw():
     # The right part of AdamW's state beats all of it here, so the dial rises towards its top.
     problem, budgets = planted_momentum(), (0.0, 0.055, 0.5, 1.0)

@@ -81,7 +81,7 @@ def assert_replicas_agree(state):
     [
         ("fsdp", AxisType.Auto, {}),
         ("fsdp", AxisType.Explicit, SCATTER),
-        ("tensor", AxisType.Auto, {"alpha": "per_tensor"}),
+        pytest.param("tensor", AxisType.Auto, {"alpha": "per_tensor"}, marks=pytest.mark.slow),
         ("both", AxisType.Explicit, {}),
     ],
     ids=lambda value: str(getattr(value, "name", value))[:20],
@@ -112,6 +112,7 @@ def test_sharded_parameters(layout, kind, options):
 
 
 @pytest.mark.parametrize(("devices", "rows"), [(4, 100), (3, 99)])
+@pytest.mark.slow
 def test_no_divisibility_beyond_what_jax_needs(devices, rows):
     mesh, specs = make_mesh({"x": devices}), {"w": P("x"), "whole": P()}
     grads, tx = gradient_stream({"w": (rows, 171), "whole": (47, 53)}, 4), optimizer(specs)
@@ -229,6 +230,7 @@ def test_converting_and_rounding_keep_the_sharding():
     assert rounded["up"].sharding.is_equivalent_to(params["up"].sharding, 2)
 
 
+@pytest.mark.slow
 def test_two_processes_agree():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
