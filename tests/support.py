@@ -8,7 +8,7 @@ import optax
 
 import dosa_optax as dosa
 
-enable_x64 = getattr(jax, "enable_x64", None) or jax.experimental.enable_x64
+enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
 EVERY_OTHER_STEP = dosa.Promotion(interval=2)
 
 
