@@ -92,10 +92,12 @@ def _on_device(small: Any) -> Any:
     """JAX does no arithmetic on a state that was offloaded to the host."""
 
     def fetch(x: Any) -> Any:
-        offloaded = jax.typeof(x).memory_space == jax.memory.Space.Host
-        if offloaded and not isinstance(x, jax.core.Tracer):
-            return jax.device_put(x, x.sharding.with_memory_kind("device"))
-        return jax.device_put(x, jax.memory.Space.Device) if offloaded else x
+        if jax.typeof(x).memory_space != jax.memory.Space.Host:
+            return x
+        if isinstance(x, jax.core.Tracer):
+            return jax.device_put(x, jax.memory.Space.Device)
+        # By way of NumPy, because `device_put` does this differently in each version of JAX.
+        return jnp.asarray(np.array(x))
 
     return jax.tree.map(fetch, small)
 
