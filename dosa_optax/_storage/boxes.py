@@ -26,9 +26,9 @@ def boxed_like(box: Any, array: jax.Array, names: tuple[Any, ...]) -> Any:
     copy = jax.tree.unflatten(jax.tree.structure(box), [array])
     if not _is_variable(box):
         return dataclasses.replace(copy, names=names) if hasattr(box, "names") else copy
-    for key in _NNX_NAMES:
-        if box.get_metadata().get(key):
-            copy.set_metadata(**{key: names})
+    for key in filter(box.get_metadata().get, _NNX_NAMES):
+        # Flax 0.11 has no `set_metadata`.
+        getattr(type(copy), "set_metadata", setattr)(copy, key, names)
     return copy
 
 
