@@ -15,7 +15,7 @@ from dosa_optax._stages.anchor import design_anchor
 from dosa_optax._stages.blend import Alpha, design_blend
 from dosa_optax._stages.sketch import check_sketch_options, design_sketches
 from dosa_optax._storage.blueprint import HEADER_BYTES
-from dosa_optax._storage.budget import ADAMW_BYTES, Budget, spell_bytes
+from dosa_optax._storage.budget import ADAMW_BYTES, LEAST_WORTH_A_WARNING, Budget, spell_bytes
 from dosa_optax._storage.layout import Hints, Layout
 from dosa_optax._storage.trees import resolve_mask
 
@@ -26,7 +26,6 @@ _DENSE_SHARE = 0.8
 _LADDER = (*reversed(FORMATS), *(f"rank{r}" for r in (8, 6, 4, 3, 2, 1)))
 # Format 1's headers were longer by this. A budget must give the sketch widths that it gave then.
 _FORMAT_1_HEADERS = 9
-_LEAST_WORTH_A_WARNING = 2**20
 
 
 class Division(NamedTuple):
@@ -122,7 +121,7 @@ class Request:
         floor = self._least_bytes(layout, None)
         if floor > limit:
             self._refuse_unless_floor(params, floor, limit)
-            if limit and floor > max(2 * limit, _LEAST_WORTH_A_WARNING):
+            if limit and floor > max(2 * limit, LEAST_WORTH_A_WARNING):
                 _warn_of_floor(layout, floor)
         momentum = self._choose_momentum(layout, floor, limit)
         spare = max(limit - self._least_bytes(layout, momentum), 0)

@@ -10,6 +10,7 @@ import numpy as np
 from dosa_optax._checks import require_static
 
 ADAMW_BYTES = 8
+LEAST_WORTH_A_WARNING = 2**20
 
 _AMOUNT = re.compile(r"\s*(\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})\s*(%|[a-z]+)\s*")
 _UNITS = {"b": 1}

@@ -10,11 +10,9 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from dosa_optax._storage.blueprint import Blueprint, Slot
-from dosa_optax._storage.budget import format_bytes
+from dosa_optax._storage.budget import LEAST_WORTH_A_WARNING, format_bytes
 from dosa_optax._storage.layout import Layout, Tensor
 from dosa_optax._storage.specs import Spec, as_spec, moved_first
-
-_LEAST_WORTH_A_WARNING = 2**20
 
 
 def dividing(spec: Spec, shape: tuple[int, ...], mesh: Mesh | AbstractMesh) -> Spec:
@@ -76,7 +74,7 @@ def warn_if_replicated(blueprint: Blueprint, mesh: Mesh | AbstractMesh) -> None:
     size = sum(slot.nbytes for slot in striped)
     for axes, stripes in zip(layout.stripe_axes, layout.stripes, strict=True):
         devices = math.prod(mesh.shape.get(axis, 1) for axis in axes)
-        if stripes % devices and size > _LEAST_WORTH_A_WARNING:
+        if stripes % devices and size > LEAST_WORTH_A_WARNING:
             warnings.warn(
                 f"{format_bytes(size)} of DOSA's state is replicated along {axes}, because its "
                 f"{devices} devices do not divide {stripes} stripes. Pass "
