@@ -22,7 +22,10 @@ import tyro
 
 import dosa_optax as dosa
 from benchmarks.harness.tables import markdown
-from examples import gpt
+from benchmarks.harness.training import state_bytes
+from benchmarks.harness.weights import random_like
+from benchmarks.whole_step import MODELS as DECODERS
+from examples import gpt, llama
 from examples.resnet import ResNet18
 
 RATE = 1e-5
@@ -38,7 +41,7 @@ Loss = Callable[[Any], jax.Array]
 class Model:
     shapes: Any
     loss: Loss | None = None
-    stacked: bool | None = None
+    stacked: Any = None
 
 
 def _blend(backend: Any, **options: Any) -> optax.GradientTransformation:
@@ -56,7 +59,9 @@ OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
     "adafactor-momentum": _others(optax.adafactor, momentum=0.9, dtype_momentum=jnp.bfloat16),
     "lion": _others(optax.lion),
     "galore": _others(optax.contrib.galore),
-    **{f"dosa-{b}": functools.partial(dosa.dosa, RATE, budget=f"{b}%") for b in (0, 10, 25, 100)},
+    **{
+        f"dosa-{b}": functools.partial(dosa.dosa, RATE, budget=f"{b}%") for b in (0, 3, 10, 25, 100)
+    },
     "blend-fold": functools.partial(_blend, "fold"),
     "blend-scatter": functools.partial(_blend, "scatter"),
 }
@@ -65,6 +70,12 @@ OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
 def _gpt(config: gpt.GPTConfig) -> Model:
     tokens = jax.random.randint(jax.random.key(0), (1, TOKENS + 1), 0, config.vocabulary)
     return Model(gpt.param_shapes(config), lambda p: gpt.next_token_loss(config, p, tokens))
+
+
+def _decoder(config: llama.LlamaConfig) -> Model:
+    tokens = jax.random.randint(jax.random.key(0), (1, TOKENS + 1), 0, config.vocabulary)
+    loss = functools.partial(llama.next_token_loss, config, windows=tokens)
+    return Model(llama.param_shapes(config), loss, llama.stacked)
 
 
 def _resnet() -> Model:
@@ -87,6 +98,8 @@ MODELS: dict[str, Callable[[], Model]] = {
     "distilgpt2": lambda: _gpt(gpt.DISTILGPT2),
     "resnet18": _resnet,
     "gpt2-medium": lambda: _gpt(gpt.GPT2_MEDIUM),
+    "gpt2": lambda: _gpt(gpt.GPT2),
+    "decoder-1b": lambda: _decoder(DECODERS["1b"]),
     # For scaling: ten times the parameters, ten times the tensors, ten times the depth.
     "base": lambda: _matrices(8, 2048, 1024),
     "larger": lambda: _matrices(8, 20480, 1024),
@@ -107,10 +120,10 @@ class Entry:
     times: list[float] = dataclasses.field(default_factory=list)
 
     def run(self, params: Any, grads: Any) -> Any:
-        start = time.perf_counter()
+        flips, start = (jnp.bool_(False), jnp.bool_(True)), time.perf_counter()
         for index in range(STEPS):
-            result = self.step(params, self.state, grads, np.bool_(index % 2))
-            params, self.state = jax.block_until_ready(result)
+            params, self.state = self.step(params, self.state, grads, flips[index % 2])
+        jax.block_until_ready((params, self.state))
         self.times.append((time.perf_counter() - start) / STEPS)
         return params
 
@@ -122,9 +135,17 @@ class Entry:
 
 def _fresh(grads: Any, flip: jax.Array) -> Any:
     """Stands for a backward pass: all gradients exist, and the step may overwrite them."""
-    return jax.lax.cond(
-        flip, lambda: optax.tree.scale(-1, grads), lambda: optax.tree.scale(2, grads)
-    )
+
+    def branched() -> Any:
+        return jax.lax.cond(
+            flip, lambda: optax.tree.scale(-1, grads), lambda: optax.tree.scale(2, grads)
+        )
+
+    def barred() -> Any:
+        return jax.lax.optimization_barrier(optax.tree.scale(jnp.where(flip, -1, 2), grads))
+
+    # A CPU drops a barrier, and on a GPU a branch waits for the host.
+    return jax.lax.platform_dependent(cpu=branched, default=barred)
 
 
 def _compile(name: str, step: Callable[..., Any], params: Any, state: Any, grads: Any) -> Entry:
@@ -159,13 +180,16 @@ def _gradients_alone(params: Any, grads: Any) -> Entry:
 
 def _describe(entry: Entry, adamw: Entry, alone: Entry, params: Any, grads: Any) -> dict[str, Any]:
     memory, parameters = entry.step.memory_analysis(), optax.tree.size(params)
-    seconds, temporaries = entry.seconds - alone.seconds, memory.temp_size_in_bytes - _nbytes(grads)
+    seconds, temporaries = (
+        entry.seconds - alone.seconds,
+        memory.temp_size_in_bytes - state_bytes(grads),
+    )
     row = {
         "optimizer": entry.name,
-        "ms": round(1e3 * seconds, 1),
+        "ms": round(1e3 * seconds, 2),
         "x adamw": round(seconds / (adamw.seconds - alone.seconds), 2),
         "compile s": round(entry.compile_seconds, 1),
-        "state B/param": round(_nbytes(entry.state) / parameters, 3),
+        "state B/param": round(state_bytes(entry.state) / parameters, 3),
         "temporaries B/param": round(temporaries / parameters, 3),
         "peak MiB": round((memory.argument_size_in_bytes + temporaries) / 2**20),
         "pool used": "",
@@ -175,21 +199,12 @@ def _describe(entry: Entry, adamw: Entry, alone: Entry, params: Any, grads: Any)
     return row
 
 
-def _nbytes(tree: Any) -> int:
-    return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
-
-
-def _random_like(shapes: Any, seed: int) -> Any:
-    rng = np.random.default_rng(seed)
-    return jax.tree.map(lambda s: jnp.asarray(rng.random(s.shape, np.float32) - 0.5) / 16, shapes)
-
-
 def measure(
     model: Model, names: tuple[str, ...], whole_step: bool, rounds: int, together: int
 ) -> list[dict[str, Any]]:
     """Times the optimizers in turn, round after round, with AdamW in every batch of them."""
-    params = _random_like(model.shapes, 0)
-    grads = None if whole_step else _random_like(model.shapes, 1)
+    params = random_like(model.shapes, 0)
+    grads = None if whole_step else random_like(model.shapes, 1)
     adamw, alone, rows = _build("adamw", model, params, grads), _gradients_alone(params, grads), []
     others = [name for name in names if name != "adamw"]
     for first in range(0, max(len(others), 1), together):
@@ -213,7 +228,8 @@ def main(
     """Prints one Markdown table per model.
 
     Args:
-        models: also base, larger, more, stack-4 and stack-40, for scaling.
+        models: also gpt2; decoder-1b, which is scanned and in bfloat16; and for scaling base,
+            larger, more, stack-4 and stack-40.
         optimizers: those to measure; AdamW is always included.
         whole_step: include the forward and backward pass (256 tokens, or 16 images).
         rounds: timed rounds; the median is reported.

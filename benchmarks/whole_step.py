@@ -1,0 +1,111 @@
+"""The peak memory and time of a whole training step, on the accelerator at hand.
+
+python -m benchmarks.whole_step --model 7b
+"""
+
+import multiprocessing
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+import tyro
+
+import dosa_optax as dosa
+from benchmarks.harness.tables import markdown
+from benchmarks.harness.weights import random_like
+from examples import llama, loop
+
+Model = Literal["7b", "1b", "smollm2"]
+Kind = Literal["sgd", "adamw", "dosa", "value_and_step", "max_norm", "microbatches"]
+
+MODELS = {
+    "7b": llama.LlamaConfig(32000, 4096, 14336, 32, 32, 8, 128),
+    "1b": llama.LlamaConfig(32000, 2048, 5632, 16, 16, 16, 128),
+    "smollm2": llama.LlamaConfig(49152, 576, 1536, 30, 9, 3, 64, tie_head=True),
+}
+EARLY: dict[str, dict[str, Any]] = {
+    "value_and_step": {},
+    "max_norm": {"max_norm": 1.0},
+    "microbatches": {"max_norm": 1.0, "microbatches": 4},
+}
+KINDS: tuple[Kind, ...] = ("sgd", "adamw", "dosa", "value_and_step", "max_norm", "microbatches")
+RATE = 1e-5
+TOKENS = 1024
+ROUNDS = 3
+
+
+class Step(NamedTuple):
+    """`jitted(params, state, windows)`, and the shapes of those arguments."""
+
+    tx: optax.GradientTransformation
+    jitted: Any
+    shapes: tuple[Any, Any, jax.ShapeDtypeStruct]
+
+
+def make_step(model: Model, kind: Kind) -> Step:
+    """A scanned, checkpointed decoder in bfloat16, on `TOKENS` tokens a microbatch."""
+
+    def loss(params: Any, windows: jax.Array) -> tuple[jax.Array, None]:
+        return llama.next_token_loss(MODELS[model], params, windows), None
+
+    others = {"sgd": optax.sgd(RATE), "adamw": optax.adamw(RATE)}
+    tx, options = others.get(kind) or dosa.dosa(RATE, stacked=llama.stacked), EARLY.get(kind, {})
+    if kind in EARLY:
+        step = dosa.value_and_step(loss, tx, has_aux=True, **options)
+    else:
+        step = loop.ordinary_step(loss, tx)
+    params = llama.param_shapes(MODELS[model])
+    windows = jax.ShapeDtypeStruct((options.get("microbatches", 1), TOKENS + 1), jnp.int32)
+    shapes = params, jax.eval_shape(tx.init, params), windows
+    return Step(tx, jax.jit(step, donate_argnums=(0, 1)), shapes)
+
+
+def measure(model: Model, kind: Kind) -> dict[str, Any]:
+    """Trains on random tokens. The first round is not timed: it warms up, and fills the pool."""
+    device = jax.devices()[0]
+    if device.memory_stats() is None:
+        raise SystemExit(
+            f"A {device.platform} reports no peak. Run this on a GPU or TPU, or use "
+            "benchmarks.compilers.whole_step, which needs no device."
+        )
+    tx, jitted, shapes = make_step(model, kind)
+    step, params = jitted.lower(*shapes).compile(), random_like(shapes[0], 0)
+    state, times = jax.jit(tx.init)(params), []
+    for key in jax.random.split(jax.random.key(0), ROUNDS + 1):
+        # A round spans one interval between decisions, so that their cost is averaged in.
+        shape = dosa.Promotion().interval, *shapes[2].shape
+        batches = jax.block_until_ready(
+            list(jax.random.randint(key, shape, 0, MODELS[model].vocabulary))
+        )
+        start = time.perf_counter()
+        for windows in batches:
+            (loss, _), params, state = step(params, state, windows)
+        jax.block_until_ready((params, state))
+        times.append((time.perf_counter() - start) / len(batches))
+    row = {
+        "step": kind,
+        "device": device.device_kind,
+        "peak, GiB": device.memory_stats()["peak_bytes_in_use"] / 2**30,
+        "ms": 1e3 * statistics.median(times[1:]),
+        "loss": float(loss),
+        "pool used": "",
+    }
+    if kind not in ("sgd", "adamw"):
+        found = dosa.metrics(state)
+        row["pool used"] = f"{found['pages_used'] / found['pages']:.0%}"
+    return row
+
+
+def main(model: Model = "7b", steps: tuple[Kind, ...] = KINDS) -> None:
+    """Prints a Markdown table. Each kind of step has a process, since a peak cannot be reset."""
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
+        print(markdown([pool.submit(measure, model, kind).result() for kind in steps]))
+
+
+if __name__ == "__main__":
+    tyro.cli(main)
