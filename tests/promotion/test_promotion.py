@@ -7,6 +7,8 @@ import pytest
 
 import dosa_optax as dosa
 from dosa_optax import Promotion
+from dosa_optax._maths.lcb import Bounds
+from dosa_optax._promotion.identify import _run_round
 from tests.support import assert_pages_have_one_owner, gradient_stream, held, run
 
 pytestmark = pytest.mark.usefixtures("strict_ranks")
@@ -55,6 +57,32 @@ def test_ranking_by_the_bound_itself():
     options = {"score": lambda name, tier: gains[name], "max_total": 1, "steps": 1}
     assert train(**options)[0] == [["b"]]
     assert train(**options, per_byte=False)[0] == [["c"]]
+
+
+def test_a_challenger_must_clear_the_holders_upper_bound_by_the_hysteresis():
+    promotion = Promotion(tiers=("v",), candidates="tensors", hysteresis=0.5)
+    tx = dosa.scale_by_dosa("40%", promotion=promotion)
+    first, sketch, select, last = tx.init(dict.fromkeys("ab", np.ones((64, 64), np.float32)))
+    decide, holders = jax.jit(lambda s, bounds: _run_round(s, s.blueprint.rules, bounds)), []
+    # The interval of "a" is 1 to 2 throughout.
+    for lower in (0.5, 2.9, 3.1):
+        bounds = Bounds.around(np.float32([[1.5], [lower + 0.5]]), 0.5)
+        select = decide(select, bounds)
+        holders += held((first, sketch, select, last), "v")
+    assert holders == ["a", "a", "b"]
+
+
+def test_momentum_is_defended_by_the_oscillation_that_it_removed():
+    rng = np.random.default_rng(0)
+    signal = rng.normal(size=(64, 64))
+    swinging = [signal * (-1) ** step for step in range(20)]
+    calm = list(rng.normal(size=(200, 64, 64)))
+    tx = dosa.scale_by_dosa("50%", promotion=Promotion(tiers=("int8",), candidates="tensors"))
+    (earned,), (later,) = (
+        dosa.report(run(tx, np.float32(grads))[1]).rows for grads in (swinging, swinging + calm)
+    )
+    assert later.score < earned.score / 10
+    assert later.upper > earned.score / 2
 
 
 def test_the_users_own_candidates():

@@ -31,15 +31,32 @@ def oscillating(steps, amplitude=2.0):
     return list(np.float32(amplitude * flips * pattern + rng.normal(size=(steps, *SHAPE)))), pattern
 
 
-def expected_step(state, direction, nesterov=False):
+def stored(state):
+    """The rows' basis and the momentum in the columns', then the other way round."""
     sides = state[3].mu.reshape(SHAPE[0], -1), state[3].factor.reshape(SHAPE[1], -1)
-    (u, mv), (v, mu) = (np.split(np.float64(side), 2, axis=1) for side in sides)
+    return [np.split(np.float64(side), 2, axis=1) for side in sides]
+
+
+def expected_step(state, direction, nesterov=False):
+    (u, mv), (v, mu) = stored(state)
     on_rows, on_columns = u @ u.T, v @ v.T
     momentum = u @ mu.T + mv @ v.T - (on_rows @ mv @ v.T + u @ mu.T @ on_columns) / 2
     inside = on_rows @ direction + direction @ on_columns - on_rows @ direction @ on_columns
     count = int(state[0].count)
     decay = min(0.9, count / (count + 10))
     return direction + decay ** (1 + nesterov) * (momentum - inside)
+
+
+def test_momentum_is_carried_into_the_turned_bases():
+    grads = gradient_stream(SHAPE, 2)
+    before, after = (stored(run(RANK_2, grads[:n], wrap=lambda _: UPDATE)[1]) for n in (1, 2))
+    direction = reference.clip(list(reference.updates(grads, forget_early=True))[-1], 1.0)
+    for side, oriented in enumerate((direction, direction.T)):
+        basis, turned = before[1 - side][0], after[1 - side][0]
+        averaged = (before[side][1] + 10 * oriented @ basis) / 11
+        expected = averaged @ basis.T @ turned
+        # Storing in bfloat16 rounds by 2**-9, and the change of basis is far larger.
+        assert rms(after[side][1] - expected) < 2**-8 * rms(expected) < rms(averaged - expected)
 
 
 @pytest.mark.parametrize("nesterov", [False, True])
