@@ -176,9 +176,10 @@ def gpt_5m(name: str, data: Data) -> Workload:
 
 
 def gpt_50m(name: str, data: Data) -> Workload:
-    config = _untied(24_576, context=256, width=512, depth=8, heads=8)
-    tokens = _tokens(data, str.split, config.vocabulary)
-    return _gpt(name, tokens, config, batch_size=64, steps=2000, rate_guess=0.001, seeds=1)
+    """On characters, so that two megabytes of text last for the whole run."""
+    config = _untied(96, context=128, width=1024, depth=4, heads=16)
+    tokens = _tokens(data, list, config.vocabulary)
+    return _gpt(name, tokens, config, batch_size=32, steps=500, rate_guess=0.0005)
 
 
 def _finetune(

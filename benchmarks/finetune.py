@@ -1,0 +1,67 @@
+"""Fine-tuning SmolLM2 in bfloat16 inside the backward pass, against AdamW in float32.
+
+python -m benchmarks.finetune --text wiki.train.raw --heldout-text wiki.test.raw
+"""
+
+import dataclasses
+import hashlib
+import math
+import statistics
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness.records import Records
+from benchmarks.harness.sweep import SEEDS, TUNING_SEED, best_rate, heldout_loss
+from benchmarks.harness.tables import markdown
+from benchmarks.paper.options import RESULTS
+from examples import cli, finetune_llama, text
+
+CONTENDERS: dict[str, dict[str, Any]] = {
+    "adamw-float32": {"optimizer": "adamw", "dtype": "float32"},
+    "dosa-bfloat16": {"optimizer": "dosa", "dtype": "bfloat16"},
+}
+LENGTH: dict[str, Any] = {"steps": 30, "batch_size": 2, "context": 128, "heldout_windows": 16}
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """Runs `examples.finetune_llama` over rates and seeds. Repeating the command resumes it."""
+
+    text: tuple[Path, ...]
+    """Text files to train on."""
+    heldout_text: tuple[Path, ...]
+    """Text files to evaluate on."""
+    results: Path = RESULTS
+    """The folder of recorded runs."""
+
+
+def _row(name: str, options: Options, records: Records) -> list[str]:
+    def loss(rate: float, seed: int) -> float:
+        key = {"optimizer": name, "rate": rate, "seed": seed}
+        if not records.matching(**key):
+            given = LENGTH | CONTENDERS[name] | {"learning_rate": rate, "seed": seed}
+            run = finetune_llama.Options(
+                text=options.text, heldout_text=options.heldout_text, **given
+            )
+            records.append(**key, loss=finetune_llama.main(run)["heldout"]["loss"])
+        return heldout_loss(records.matching(**key)[0])
+
+    rate = best_rate(lambda rate: loss(rate, TUNING_SEED), finetune_llama.Options.learning_rate)
+    losses = [loss(rate, seed) for seed in SEEDS]
+    spread = statistics.stdev(losses) if all(map(math.isfinite, losses)) else math.nan
+    return [name, f"{statistics.fmean(losses):.4f} ± {spread:.4f}", f"{rate:g}"]
+
+
+def main(options: Options) -> None:
+    texts = (
+        text.read_texts(options.text, "--text"),
+        text.read_texts(options.heldout_text, "--heldout-text"),
+    )
+    setup = hashlib.sha256(repr((texts, LENGTH)).encode()).hexdigest()[:8]
+    records = Records(options.results / "finetune-smollm2.jsonl", setup)
+    rows = [_row(name, options, records) for name in CONTENDERS]
+    print(markdown(rows, ["Optimizer", "Held-out loss", "Rate"]))
+
+
+if __name__ == "__main__":
+    cli.run(main, Options)
