@@ -39,7 +39,8 @@ def _row(name: str, options: Options, records: Records) -> list[str]:
     def loss(rate: float, seed: int) -> float:
         key = {"optimizer": name, "rate": rate, "seed": seed}
         if not records.matching(**key):
-            given = LENGTH | CONTENDERS[name] | {"learning_rate": rate, "seed": seed}
+            given: dict[str, Any] = LENGTH | CONTENDERS[name]
+            given |= {"learning_rate": rate, "seed": seed}
             run = finetune_llama.Options(
                 text=options.text, heldout_text=options.heldout_text, **given
             )

@@ -3,7 +3,6 @@
 python -m benchmarks.whole_step --model 7b
 """
 
-import functools
 import multiprocessing
 import statistics
 import time
@@ -55,8 +54,9 @@ def make_step(model: Model, kind: Kind) -> Step:
 
     others = {"sgd": optax.sgd(RATE), "adamw": optax.adamw(RATE)}
     tx, options = others.get(kind) or dosa.dosa(RATE, stacked=llama.stacked), EARLY.get(kind, {})
-    early = functools.partial(dosa.value_and_step, has_aux=True, **options)
-    step = early(loss, tx) if kind in EARLY else loop.ordinary_step(loss, tx)
+    step: Any = loop.ordinary_step(loss, tx)
+    if kind in EARLY:
+        step = dosa.value_and_step(loss, tx, has_aux=True, **options)
     params = llama.param_shapes(MODELS[model])
     windows = jax.ShapeDtypeStruct((options.get("microbatches", 1), TOKENS + 1), jnp.int32)
     shapes = params, jax.eval_shape(tx.init, params), windows
