@@ -115,7 +115,8 @@ class Promotion:
         `"v16"` and wider momentum; without it, all but `"v16"`. Eq. 1 ranks only `v`.
       candidates: `"blocks"` (a tensor or layer may be promoted in part), `"tensors"` (each whole
         or not at all, as in the paper), or a tree like a mask: False leaves a tensor out, True
-        is as `"blocks"`, and tensors with the same string form one candidate.
+        is as `"blocks"`, and tensors with the same string form one candidate. False alone means
+        no pool: its bytes are not allocated, and the step is faster.
       interval: updates between decisions, the paper's `K_id`.
       max_per_round: a cap on the promotions in one decision.
       max_total: a cap on the promotions in the whole run.

@@ -149,7 +149,7 @@ def report(state: Any, params: Any = None, *, full: bool = False) -> Report:
       >>> params = {"w": jnp.ones((256, 256))}
       >>> print(dosa.report(dosa.dosa(1e-3, budget=0.0).init(params), params))
       DOSA at step 0: 2.0 KiB of state, 0.4% of AdamW's 512.0 KiB.
-      Exact: 0 tensors. Compressed: 1. The budget leaves no pool.
+      Exact: 0 tensors. Compressed: 1. There is no pool.
     """
     found = find(state)
     values = jax.device_get(metrics(state))
@@ -177,7 +177,7 @@ def report(state: Any, params: Any = None, *, full: bool = False) -> Report:
             f"{values['evictions']} evictions."
         )
     elif compressed:
-        lines[-1] += " The budget leaves no pool."
+        lines[-1] += " There is no pool."
     if rows:
         lines.append(_promoted_table(rows, full))
     if not values["finite"]:

@@ -29,7 +29,7 @@ def main(
 
     Args:
         models: also distilgpt2 and train-text.
-        optimizers: also full, pool-only and blend-and-pool.
+        optimizers: also full, no-pool, pool-only, subspace, orthogonal and blend-and-pool.
         targets: the accelerators.
         fsdp: shard the parameters over eight devices, and report one device's figures.
         dump: a folder to write the optimised HLO to.

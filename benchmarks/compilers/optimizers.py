@@ -21,6 +21,7 @@ OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
     "dosa": functools.partial(dosa.dosa, RATE),
     "floor": functools.partial(dosa.dosa, RATE, budget=0.0),
     "full": functools.partial(dosa.dosa, RATE, budget=1.0),
+    "no-pool": functools.partial(dosa.dosa, RATE, promotion=dosa.Promotion(candidates=False)),
     "pool-only": functools.partial(dosa.dosa, RATE, momentum=None),
     "subspace": functools.partial(dosa.dosa, RATE, budget="3%"),
     "orthogonal": functools.partial(dosa.dosa, RATE, orthogonalize=_hidden),

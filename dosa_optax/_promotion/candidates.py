@@ -43,6 +43,8 @@ class Group(NamedTuple):
 
 
 def members_of(layout: Layout, candidates: Any, params: Any) -> tuple[Member, ...]:
+    if candidates is False:
+        return ()
     if isinstance(candidates, str):
         labels: list[Any] = [True if candidates == "blocks" else ""] * len(layout.tensors)
     else:

@@ -40,6 +40,20 @@ def test_cap_in_total():
     assert train(max_total=2)[0][-1] == ["b", "c"]
 
 
+def test_with_no_candidates_the_steps_are_an_empty_pools_without_its_bytes_or_loops():
+    grads = list(gradient_stream({"a": (256, 256)}, 12))
+    empty, none = (
+        dosa.scale_by_dosa(promotion=Promotion(**x))
+        for x in ({"max_total": 0}, {"candidates": False})
+    )
+    (expected, unspent), (updates, state) = run(empty, grads), run(none, grads)
+    np.testing.assert_allclose(updates[-1]["a"], expected[-1]["a"], atol=1e-6)
+    ours, theirs = dosa.metrics(state), dosa.metrics(unspent)
+    assert 0 < theirs["pool_bytes"] <= theirs["state_bytes"] - ours["state_bytes"]
+    assert "while" in str(jax.make_jaxpr(empty.update)(grads[0], unspent))
+    assert "while" not in str(jax.make_jaxpr(none.update)(grads[0], state))
+
+
 def test_a_price_keeps_out_what_gains_too_little_per_byte():
     _, state = train(steps=4)
     per_byte = {row.candidate: row.lower / row.nbytes for row in dosa.report(state).rows}
