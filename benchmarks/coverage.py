@@ -13,7 +13,7 @@ import tyro
 
 import dosa_optax as dosa
 from benchmarks.harness.tables import markdown
-from dosa_optax._maths.evidence import Series
+from dosa_optax._pool.evidence import Series
 
 SIDE, TENSORS = 64, 8
 NAMES = [f"w{k}" for k in range(TENSORS)]

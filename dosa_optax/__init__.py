@@ -1,18 +1,23 @@
 """DOSA for Optax: Adam's adaptivity inside a memory budget that you name."""
 
-from dosa_optax import _export, diagnostics, plots, theory  # noqa: F401
+from dosa_optax import (
+    diagnostics,
+    plots,
+    theory,
+)
 from dosa_optax._alias import dosa, scale_by_dosa
 from dosa_optax._backward.step import value_and_step
-from dosa_optax._calibrate import calibrate
-from dosa_optax._choose import choose_clipping, choose_rule, choose_step_size
-from dosa_optax._convert import convert
-from dosa_optax._migrate import migrate
+from dosa_optax._inspect.plan import plan
+from dosa_optax._inspect.report import metrics, report
 from dosa_optax._options import Pins, Promotion, Sharding, Sketch, Stacked
+from dosa_optax._paper.calibrate import calibrate
+from dosa_optax._paper.choose import choose_clipping, choose_rule, choose_step_size
+from dosa_optax._paper.scoring import observe, predicted_descent
 from dosa_optax._peak import peak_memory
-from dosa_optax._plan import plan
-from dosa_optax._report import metrics, report
 from dosa_optax._rounding import apply_updates, stochastic_round
-from dosa_optax._scoring import observe, predicted_descent
+from dosa_optax._saved import export  # noqa: F401
+from dosa_optax._saved.convert import convert
+from dosa_optax._saved.migrate import migrate
 from dosa_optax._stages.anchor import factored_anchor
 from dosa_optax._stages.blend import anchored_blend
 from dosa_optax._stages.select import lcb_select

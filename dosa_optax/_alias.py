@@ -15,10 +15,10 @@ from dosa_optax._stages.blend import Alpha, anchored_blend
 from dosa_optax._stages.plumbing import require_made_with
 from dosa_optax._stages.select import lcb_select
 from dosa_optax._stages.sketch import sketch_moments
-from dosa_optax._storage.blueprint import Blueprint
-from dosa_optax._storage.budget import Budget
-from dosa_optax._storage.layout import Hints
-from dosa_optax._storage.trees import as_optax_mask
+from dosa_optax._state.blueprint import Blueprint
+from dosa_optax._state.budget import Budget
+from dosa_optax._state.layout import Hints
+from dosa_optax._state.trees import as_optax_mask
 
 
 def scale_by_dosa(

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dosa_optax._maths.momentum import FORMATS, rank_of
+from dosa_optax._step.formats import FORMATS, rank_of
 
 T = TypeVar("T")
 _LARGEST_RANK = 64

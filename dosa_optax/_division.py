@@ -8,16 +8,16 @@ import jax
 from jax.typing import DTypeLike
 
 from dosa_optax._checks import require_momentum
-from dosa_optax._maths.momentum import FORMATS
 from dosa_optax._options import Pins, Promotion, Sketch
-from dosa_optax._promotion.rules import Rules
+from dosa_optax._pool.rules import Rules
 from dosa_optax._stages.anchor import design_anchor
 from dosa_optax._stages.blend import Alpha, design_blend
 from dosa_optax._stages.sketch import check_sketch_options, design_sketches
-from dosa_optax._storage.blueprint import HEADER_BYTES
-from dosa_optax._storage.budget import ADAMW_BYTES, LEAST_WORTH_A_WARNING, Budget, spell_bytes
-from dosa_optax._storage.layout import Hints, Layout
-from dosa_optax._storage.trees import resolve_mask
+from dosa_optax._state.blueprint import HEADER_BYTES
+from dosa_optax._state.budget import ADAMW_BYTES, LEAST_WORTH_A_WARNING, Budget, spell_bytes
+from dosa_optax._state.layout import Hints, Layout
+from dosa_optax._state.trees import resolve_mask
+from dosa_optax._step.formats import FORMATS
 
 # Of what the floor leaves, dense momentum's values may take this much, so that a pool remains.
 _DENSE_SHARE = 0.8

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from dosa_optax._checks import require_choice, require_integer, require_number
-from dosa_optax._maths.sketch import Backend
-from dosa_optax._maths.tiers import TIERS
+from dosa_optax._paper.sketch import Backend
+from dosa_optax._pool.tiers import TIERS
 
 # A tree with the parameters' structure, a prefix of one, or a function from parameters to one.
 # A mask of booleans may also be patterns of names, or an NNX filter.

@@ -12,9 +12,9 @@ from dosa_optax import _accelerators, _checks
 from dosa_optax._alias import dosa
 from dosa_optax._backward.schedule import FROZEN, UNSCANNED
 from dosa_optax._backward.step import value_and_step
+from dosa_optax._inspect.tables import format_table
+from dosa_optax._state.budget import ADAMW_BYTES, format_bytes, parse_size
 from dosa_optax._states import find
-from dosa_optax._storage.budget import ADAMW_BYTES, format_bytes, parse_size
-from dosa_optax._tables import format_table
 
 # Any rate will do, since nothing runs.
 _RATE = 1e-3

@@ -9,9 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from dosa_optax import _xla
 from dosa_optax._checks import require_integer
-from dosa_optax._maths import hashing
+from dosa_optax._step import hashing, xla
 
 # Between the seeds of neighbouring tensors. `hashing.noise` uses the next few after each.
 _STRIDE = 1024
@@ -113,7 +112,7 @@ def _is_narrow(param: Any) -> bool:
 def _rounded_sum(param: jax.Array, update: jax.Array, seed: jax.Array) -> jax.Array:
     """In float32, one of the two values of the parameter's dtype that lie around the sum."""
     exact = param.astype(jnp.float32) + jnp.asarray(update, jnp.float32)
-    words = _xla.computed_once(hashing.noise(exact.shape, seed))
+    words = xla.computed_once(hashing.noise(exact.shape, seed))
     noise, bits = sum(words[1:], words[0]), jax.lax.bitcast_convert_type(exact, jnp.uint32)
     if param.dtype == jnp.bfloat16:
         # A carry out of the lower half rounds up, as often as that half is large.

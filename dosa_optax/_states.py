@@ -6,15 +6,15 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from dosa_optax._promotion.design import SelectState
+from dosa_optax._pool.design import SelectState
 from dosa_optax._stages.anchor import AnchorState
 from dosa_optax._stages.blend import BlendState
 from dosa_optax._stages.sketch import SketchState
-from dosa_optax._storage import mirror, placement
-from dosa_optax._storage.blueprint import FORMAT_VERSION, Blueprint, Slot, total_bytes
-from dosa_optax._storage.boxes import is_box
-from dosa_optax._storage.layout import Tensor
-from dosa_optax._storage.trees import ROOT, spell
+from dosa_optax._state import mirror, placement
+from dosa_optax._state.blueprint import FORMAT_VERSION, Blueprint, Slot, total_bytes
+from dosa_optax._state.boxes import is_box
+from dosa_optax._state.layout import Tensor
+from dosa_optax._state.trees import ROOT, spell
 
 _FIELDS = {AnchorState: "anchor", SketchState: "sketch", SelectState: "select", BlendState: "blend"}
 

@@ -11,13 +11,13 @@ import numpy as np
 import optax
 
 from dosa_optax._checks import require_choice, require_integer, require_number
-from dosa_optax._maths import sketch
-from dosa_optax._maths.matrix import Matrix
+from dosa_optax._paper import sketch
 from dosa_optax._stages.anchor import AnchorState
 from dosa_optax._stages.blend import BlendState
+from dosa_optax._state.mirror import bare
+from dosa_optax._state.trees import named_leaves
 from dosa_optax._states import is_stage
-from dosa_optax._storage.mirror import bare
-from dosa_optax._storage.trees import named_leaves
+from dosa_optax._step.matrix import Matrix
 
 __all__ = [
     "BlendErrors",

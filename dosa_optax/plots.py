@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from dosa_optax import diagnostics
-from dosa_optax._maths.tiers import TIERS, V, narrower
-from dosa_optax._report import Report, describe
+from dosa_optax._inspect.report import Report, describe
+from dosa_optax._pool.tiers import TIERS, V, narrower
 
 __all__ = ["allocation", "bounds", "concentration", "tail_profile"]
 

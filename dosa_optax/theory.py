@@ -8,22 +8,22 @@ Examples:
   3.88
 """
 
-from dosa_optax._maths.blend import (
+from dosa_optax._paper.blend import (
     blend,
     ema_error_factor,
     global_alpha,
     log_importance,
     optimal_alpha,
 )
-from dosa_optax._maths.radii import (
+from dosa_optax._paper.radii import (
     certified_radius,
     gradient_deviation,
     identifies_best,
     required_accuracy,
     smoothness_deviation,
 )
-from dosa_optax._maths.scores import secant_smoothness
-from dosa_optax._maths.widths import adaptive_widths, separation_ratio
+from dosa_optax._paper.widths import adaptive_widths, separation_ratio
+from dosa_optax._pool.scores import secant_smoothness
 
 __all__ = [
     "adaptive_widths",

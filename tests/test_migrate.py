@@ -11,7 +11,8 @@ import pytest
 from flax import serialization
 
 import dosa_optax as dosa
-from dosa_optax import _sources, _states
+from dosa_optax import _states
+from dosa_optax._saved import sources
 from dosa_optax._stages.anchor import hyperparameters
 from tests import format_1, saved_states
 from tests.format_1 import CASES, FOLDER, STEPS
@@ -37,7 +38,7 @@ def moments(state):
     """What a state knows of each tensor, by name."""
     (stages,) = _states.find(state)
     tensors = stages.anchor.blueprint.layout.tensors
-    recall = jax.jit(_sources.recall, static_argnums=1)
+    recall = jax.jit(sources.recall, static_argnums=1)
     known = recall(stages, tensors, hyperparameters(0.9, 0.999, 1e-8, 0.0))
     return {t.name: known[t.index] for t in tensors}
 

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from dosa_optax import _xla
 from dosa_optax._backward import microbatches, slicing
 from dosa_optax._backward.graph import Node, Scan, Value
 from dosa_optax._backward.schedule import Backward, Loop, Schedule, Segment
+from dosa_optax._step import xla
 
 Arrays = dict[Value, Any]
 
@@ -167,7 +167,7 @@ class Execution:
                 index, lambda x: held[x] if x in pools else self.read(x), self._is_view
             )
             places = [(self.replaces[x], loop.axes[x]) for x in rewritten]
-            slices = _xla.read_first(
+            slices = xla.read_first(
                 lambda: [jax.lax.dynamic_slice_in_dim(held[x], index, 1, a) for x, a in places],
                 index,
             )

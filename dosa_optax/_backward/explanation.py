@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from dosa_optax._backward.schedule import FROZEN
-from dosa_optax._storage.budget import format_bytes
-from dosa_optax._storage.trees import named_leaves
-from dosa_optax._tables import format_table
+from dosa_optax._inspect.tables import format_table
+from dosa_optax._state.budget import format_bytes
+from dosa_optax._state.trees import named_leaves
 
 
 class Row(NamedTuple):

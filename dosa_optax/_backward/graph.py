@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from dosa_optax._layers import per_tensor_p
+from dosa_optax._step.layers import per_tensor_p
 
 _CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call")
 _REMATS = ("checkpoint", "remat2", "remat")

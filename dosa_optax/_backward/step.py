@@ -12,15 +12,16 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from dosa_optax import _checks, _layers, _rounding
+from dosa_optax import _checks, _rounding
 from dosa_optax._backward import clipping, graph, microbatches
 from dosa_optax._backward.execute import Execution
 from dosa_optax._backward.explanation import Explanation
 from dosa_optax._backward.graph import Graph, Value
 from dosa_optax._backward.schedule import Backward, Schedule, dependence, schedule
+from dosa_optax._state.layout import UNMARKED
+from dosa_optax._state.trees import named_leaves
 from dosa_optax._states import Stages, find, is_stage
-from dosa_optax._storage.layout import UNMARKED
-from dosa_optax._storage.trees import named_leaves
+from dosa_optax._step import layers
 
 _REMEDIES = {
     "clip_by_global_norm": "Pass `max_norm=` to value_and_step instead.",
@@ -125,7 +126,7 @@ class Step:
         params, state = old = jax.tree.map(whole.input, (params, state))
         batch = {Value(jax.typeof(stack[0])): stack for stack in stacks}
         grads, results = whole.add(functools.partial(self._gradients, join), params, *batch)
-        with _layers.marking():
+        with layers.marking():
             update = graph.trace(self.tx.update, grads, state, params)
         leaves, treedef = jax.tree.flatten(grads)
         used = _used_gradients(update, grads, state, params)
@@ -138,7 +139,7 @@ class Step:
                 x: a for loop in backward.loops(backward.later([])) for x, a in loop.axes.items()
             }
             pieces = [axes.get(term) for term in terms]
-            with _layers.marking():
+            with layers.marking():
                 clipped, norm = whole.add(
                     lambda terms, state: clipping.clip(terms, pieces, self.max_norm, state),
                     terms,

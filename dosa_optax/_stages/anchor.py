@@ -11,15 +11,15 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from dosa_optax import _checks
-from dosa_optax._layers import Operands, per_tensor
-from dosa_optax._maths import anchors
-from dosa_optax._maths.momentum import rank_of
-from dosa_optax._maths.numerics import Hyperparameters
 from dosa_optax._options import Mask, Pins, Sharding
-from dosa_optax._stages import plumbing, second_moment
+from dosa_optax._stages import plumbing
 from dosa_optax._stages.handoff import Handoff, Settings, Source, UnfinishedDosaUpdate
-from dosa_optax._storage.blueprint import Blueprint, PerTensor, Slot, beside, placeholder
-from dosa_optax._storage.layout import Hints, Layout, Tensor
+from dosa_optax._state.blueprint import Blueprint, PerTensor, Slot, beside, placeholder
+from dosa_optax._state.layout import Hints, Layout, Tensor
+from dosa_optax._step import anchors, second_moment
+from dosa_optax._step.formats import rank_of
+from dosa_optax._step.layers import Operands, per_tensor
+from dosa_optax._step.numerics import Hyperparameters
 
 _DEFAULT_B2 = 0.999
 _SMALLEST_EPS = 1e-18

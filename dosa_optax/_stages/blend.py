@@ -12,18 +12,21 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from dosa_optax import _checks, _xla
-from dosa_optax._layers import Operands, per_tensor
-from dosa_optax._maths.blend import ANCHOR_SHARE
-from dosa_optax._maths.momentum import rank_of
+from dosa_optax import _checks
 from dosa_optax._options import Mask, Pins, Sharding
-from dosa_optax._stages import alpha_rules, finish, plumbing, update
+from dosa_optax._paper import alpha_rules
+from dosa_optax._paper.blend import ANCHOR_SHARE
+from dosa_optax._stages import plumbing
 from dosa_optax._stages.handoff import Handoff, Settings, scalar
-from dosa_optax._storage.blueprint import Blueprint, PerTensor, Slot, beside, placeholder
-from dosa_optax._storage.dense import DenseMomentum, Stored
-from dosa_optax._storage.layout import Hints, Layout, Tensor
-from dosa_optax._storage.subspace import SubspaceMomentum
-from dosa_optax._storage.trees import resolve_mask
+from dosa_optax._state.blueprint import Blueprint, PerTensor, Slot, beside, placeholder
+from dosa_optax._state.layout import Hints, Layout, Tensor
+from dosa_optax._state.trees import resolve_mask
+from dosa_optax._step import finish, xla
+from dosa_optax._step import tensor as update
+from dosa_optax._step.dense import DenseMomentum, Stored
+from dosa_optax._step.formats import rank_of
+from dosa_optax._step.layers import Operands, per_tensor
+from dosa_optax._step.subspace import SubspaceMomentum
 
 Alpha: TypeAlias = optax.ScalarOrSchedule | str | None
 
@@ -229,7 +232,7 @@ def _step(
             tensor.why_whole,
         )
         stored[k] = Stored(mu, None)
-    salts = _xla.opaque([np.uint32(tensor.index) for tensor in layout.compressed], shared.count)
+    salts = xla.opaque([np.uint32(tensor.index) for tensor in layout.compressed], shared.count)
     for tensor, salt in zip(layout.compressed, salts, strict=True):
         k = tensor.index
         dense = blueprint.dense.get(k)

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, NoReturn
 import jax
 import jax.numpy as jnp
 
-from dosa_optax._maths import rule
-from dosa_optax._maths.anchors import Anchor, Arrays, Factored
-from dosa_optax._maths.matrix import Matrix
-from dosa_optax._maths.numerics import Hyperparameters, clean, ratio
-from dosa_optax._storage.tiling import Tiling
+from dosa_optax._pool.tiling import Tiling
+from dosa_optax._step import rule
+from dosa_optax._step.anchors import Anchor, Arrays, Factored
+from dosa_optax._step.matrix import Matrix
+from dosa_optax._step.numerics import Hyperparameters, clean, ratio
 
 ORDER = ("factored_anchor", "sketch_moments", "lcb_select", "anchored_blend")
 ADVICE = (

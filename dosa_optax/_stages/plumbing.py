@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import optax
 
 from dosa_optax._stages.handoff import ADVICE, ORDER, UnfinishedDosaUpdate
-from dosa_optax._storage import mirror, placement
-from dosa_optax._storage.blueprint import Blueprint
+from dosa_optax._state import mirror, placement
+from dosa_optax._state.blueprint import Blueprint
 
 
 def initialiser(

@@ -9,24 +9,25 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from dosa_optax import _checks, _xla
-from dosa_optax._layers import Operands, per_tensor
-from dosa_optax._maths import hashing, rule
-from dosa_optax._maths.momentum import rank_of
-from dosa_optax._maths.numerics import straight_through
-from dosa_optax._maths.tiers import MOMENTUM, V
+from dosa_optax import _checks
 from dosa_optax._options import Mask, Pins, Promotion, Sharding
-from dosa_optax._promotion.candidates import Member
-from dosa_optax._promotion.design import SelectBlueprint, SelectState, design_pool
-from dosa_optax._promotion.identify import identify
-from dosa_optax._promotion.rules import Rules
-from dosa_optax._promotion.sampling import sample
-from dosa_optax._stages import paging, plumbing
+from dosa_optax._pool import paging
+from dosa_optax._pool.candidates import Member
+from dosa_optax._pool.design import SelectBlueprint, SelectState, design_pool
+from dosa_optax._pool.identify import identify
+from dosa_optax._pool.pages import Pages, Queue
+from dosa_optax._pool.rules import Rules
+from dosa_optax._pool.sampling import sample
+from dosa_optax._pool.tiers import MOMENTUM, V
+from dosa_optax._stages import plumbing
 from dosa_optax._stages.handoff import AVERAGED, DIRECTION, GRADIENT, Handoff, Patch, scalar
-from dosa_optax._storage import placement
-from dosa_optax._storage.budget import Budget, spell_bytes
-from dosa_optax._storage.layout import Hints
-from dosa_optax._storage.pool import Pages, Queue
+from dosa_optax._state import placement
+from dosa_optax._state.budget import Budget, spell_bytes
+from dosa_optax._state.layout import Hints
+from dosa_optax._step import hashing, rule, xla
+from dosa_optax._step.formats import rank_of
+from dosa_optax._step.layers import Operands, per_tensor
+from dosa_optax._step.numerics import straight_through
 
 # A trip of a gathering loop takes at most this share of the model.
 _TRIPS_PER_MODEL = 112
@@ -139,7 +140,7 @@ def _step(
 
     pool, peak, grads, patches, samples = state.pool, ledger.peak, {}, {}, []
     most = max(layout.parameters // layout.page_size // _TRIPS_PER_MODEL, 1)
-    first_tiles = _xla.opaque(list(candidates.first_tiles[:-1]), count)
+    first_tiles = xla.opaque(list(candidates.first_tiles[:-1]), count)
     probes = 0 if state.probes is None else candidates.probes
     options = (
         most,
@@ -204,7 +205,7 @@ def _step_tensor(
         return first_tile, (part.clean, part.root, *decoded)
 
     readers = energy, [each.buckets for each in sketches]
-    grad, (first, sampled) = _xla.before_overwriting(source.grad, read, readers)
+    grad, (first, sampled) = xla.before_overwriting(source.grad, read, readers)
     tiling, first = paged.tiling.at(layer, first)
     paged = dataclasses.replace(paged, matrix=paged.matrix.at(layer), tiling=tiling)
     source = dataclasses.replace(source, grad=grad)

@@ -10,17 +10,18 @@ import numpy as np
 import optax
 
 from dosa_optax import _checks
-from dosa_optax._maths import hashing, sketch
-from dosa_optax._maths import widths as width_policies
-from dosa_optax._maths.numerics import clean, mix, newest_weight
 from dosa_optax._options import Mask, Pins, Sharding, Sketch
+from dosa_optax._paper import sketch
+from dosa_optax._paper import widths as width_policies
 from dosa_optax._stages import plumbing
 from dosa_optax._stages.handoff import Handoff
-from dosa_optax._storage.blueprint import Blueprint, PerTensor, Slot
-from dosa_optax._storage.budget import Budget, spell_bytes
-from dosa_optax._storage.layout import Hints, Layout, Tensor
-from dosa_optax._storage.striping import Striping
-from dosa_optax._storage.trees import per_leaf
+from dosa_optax._state.blueprint import Blueprint, PerTensor, Slot
+from dosa_optax._state.budget import Budget, spell_bytes
+from dosa_optax._state.layout import Hints, Layout, Tensor
+from dosa_optax._state.striping import Striping
+from dosa_optax._state.trees import per_leaf
+from dosa_optax._step import hashing
+from dosa_optax._step.numerics import clean, mix, newest_weight
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,7 +8,7 @@ import pytest
 
 import dosa_optax as dosa
 from dosa_optax import diagnostics, theory
-from dosa_optax._maths import sketch
+from dosa_optax._paper import sketch
 from tests import reference
 from tests.support import abstract, gradient_stream, run, state_bytes
 

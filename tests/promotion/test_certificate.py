@@ -7,7 +7,7 @@ import pytest
 import dosa_optax as dosa
 from benchmarks import coverage
 from dosa_optax import theory
-from dosa_optax._maths import evidence, scores
+from dosa_optax._pool import evidence, scores
 from tests import reference
 from tests.support import held, run
 

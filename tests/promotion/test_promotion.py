@@ -7,8 +7,8 @@ import pytest
 
 import dosa_optax as dosa
 from dosa_optax import Promotion
-from dosa_optax._maths.lcb import Bounds
-from dosa_optax._promotion.identify import _run_round
+from dosa_optax._pool.identify import _run_round
+from dosa_optax._pool.lcb import Bounds
 from tests.support import assert_pages_have_one_owner, gradient_stream, held, run
 
 pytestmark = pytest.mark.usefixtures("strict_ranks")

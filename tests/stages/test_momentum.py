@@ -8,8 +8,9 @@ import optax
 import pytest
 
 import dosa_optax as dosa
-from dosa_optax._maths import sketch, tiers
-from dosa_optax._maths.packing import Packing
+from dosa_optax._paper import sketch
+from dosa_optax._pool import tiers
+from dosa_optax._step.packing import Packing
 from tests import reference
 from tests.support import abstract, gradient_stream, rms, run
 

@@ -1,0 +1,1 @@
+"""What a budget will buy, and what a running optimizer has decided."""

@@ -1,0 +1,1 @@
+"""The paper's sketches, blend, widths, one-step score and certificate."""

@@ -1,0 +1,1 @@
+"""Promotion: tiles, pages, probes, scores and the decision."""

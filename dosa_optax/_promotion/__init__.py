@@ -1,1 +1,0 @@
-"""How `lcb_select` decides: its candidates, their scores, and one round of promotion."""

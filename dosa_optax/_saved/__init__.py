@@ -1,0 +1,1 @@
+"""State that was made elsewhere: by another optimizer, or by an earlier release."""

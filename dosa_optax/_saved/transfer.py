@@ -1,0 +1,177 @@
+"""Filling a fresh state from what another optimizer knew. `convert` and `migrate` share this."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from dosa_optax._pool import tiers
+from dosa_optax._pool.candidates import Member
+from dosa_optax._pool.design import SelectState
+from dosa_optax._pool.pages import per_tile
+from dosa_optax._pool.tiers import MOMENTUM, V
+from dosa_optax._pool.tiling import Tiles
+from dosa_optax._stages.anchor import AnchorState
+from dosa_optax._stages.blend import BlendState
+from dosa_optax._stages.select import pages_of
+from dosa_optax._stages.sketch import SketchState
+from dosa_optax._state.blueprint import PerTensor
+from dosa_optax._state.layout import Tensor
+from dosa_optax._step import anchors, hashing
+from dosa_optax._step.dense import Stored
+from dosa_optax._step.numerics import Hyperparameters, newest_weight
+
+_LOW_RANK_ITERATIONS = 4
+
+
+class Known(NamedTuple):
+    """The best that the old state knows of a tensor: bias-corrected, and in its shape.
+
+    Attributes:
+      v: exact where `v_age` is positive, and elsewhere the anchor.
+      momentum: in units of `sqrt(v)`, and 0 where `momentum_age` is.
+      oscillating: the share of the gradient that the old optimizer had seen to oscillate.
+    """
+
+    v: Any
+    momentum: Any
+    v_age: Any
+    momentum_age: Any
+    oscillating: Any
+
+    @classmethod
+    def from_adam(cls, mu: Any, nu: Any, count: Any, hyper: Hyperparameters) -> "Known":
+        v = nu.astype(jnp.float32) / _correction(hyper.b2, count)
+        mean = mu.astype(jnp.float32) / _correction(hyper.b1, count)
+        age = jnp.full(v.shape, count, jnp.int32)
+        return cls(v, mean / hyper.denominator(jnp.sqrt(v)), age, age, jnp.zeros_like(v))
+
+    def mean_gradient(self, hyper: Hyperparameters) -> jax.Array:
+        return self.momentum * hyper.denominator(jnp.sqrt(self.v))
+
+
+def fit_anchors(
+    state: AnchorState, known: dict[int, Known], count: jax.Array, hyper: Hyperparameters
+) -> AnchorState:
+    def fitted(tensor: Tensor) -> anchors.Arrays:
+        arrays, kind = state.arrays(tensor), state.blueprint.kind(tensor)
+        if tensor.why_exact:
+            return (
+                (known[tensor.index].v * _correction(hyper.b2, count),) if tensor.size else arrays
+            )
+        for iteration in range(_LOW_RANK_ITERATIONS if isinstance(kind, anchors.LowRank) else 1):
+            noise = hashing.Noise(hashing.derive_seed(tensor.index, iteration))
+            arrays = kind.update(
+                tensor.matrix, arrays, known[tensor.index].v, jnp.float32(1), noise
+            )
+        return arrays
+
+    return state.with_arrays(list(map(fitted, state.blueprint.layout.tensors)))._replace(
+        count=count
+    )
+
+
+def fit_sketches(
+    state: SketchState, known: dict[int, Known], hyper: Hyperparameters
+) -> SketchState:
+    def sketched(moment: str) -> PerTensor | None:
+        if getattr(state, moment) is None:
+            return None
+        new = list(getattr(state, moment))
+        for tensor in state.blueprint.tensors:
+            old, empty = known[tensor.index], state.of(tensor, moment)
+            values = jnp.sqrt(old.v) if moment == "v" else old.mean_gradient(hyper)
+            new[tensor.index] = empty.sketcher.encode(values, empty.seed, square=moment == "v")
+        return PerTensor(new)
+
+    return state._replace(m=sketched("m"), v=sketched("v"))
+
+
+def fit_momentum(
+    state: BlendState, known: dict[int, Known], count: jax.Array, hyper: Hyperparameters
+) -> BlendState:
+    def fitted(tensor: Tensor) -> Stored:
+        empty, dense = state.stored(tensor), state.blueprint.dense.get(tensor.index)
+        if tensor.why_exact and tensor.size:
+            mu = known[tensor.index].mean_gradient(hyper) * _correction(hyper.b1, count)
+            return Stored(mu.astype(empty.values.dtype), None)
+        return dense.holding(empty, known[tensor.index].momentum) if dense else empty
+
+    return state.with_stored(list(map(fitted, state.blueprint.layout.tensors)))
+
+
+def all_tiles(member: Member, x: jax.Array) -> jax.Array:
+    """`[tiles, *tile_shape]`, with zeros for what a tile overlaps but does not own."""
+    tiles = _every_tile(member)
+    return jnp.where(tiles.owned, tiles.take(member.tiling.split(x)), 0)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def tile_maxima(member: Member, x: jax.Array) -> jax.Array:
+    return jnp.max(all_tiles(member, x), axis=range(1, len(member.tiling.shape) + 1))
+
+
+def fill_pool(state: SelectState, known: dict[int, Known]) -> SelectState:
+    """Writes the known moments to the pages that the ledger has already assigned."""
+    blueprint, pool, planes = state.blueprint, state.pool, state.ledger.planes
+    nbytes, ages, peaks = planes * pool.dtype.itemsize, [], []
+    for member, window in _windows(state):
+        old, rank = known[member.tensor.index], len(member.tiling.shape) + 1
+        peak = tile_maxima(member, jnp.abs(old.momentum))
+        for tier in blueprint.tiers:
+            values = all_tiles(member, old.v if tier.moment == V else old.momentum)
+            words = tiers.encode(values, tier.nbytes, per_tile(peak, rank), jnp.float32(0.5))
+            count = tier.nbytes // pool.dtype.itemsize
+            at_tier = nbytes[window, tier.moment, None] == tier.nbytes
+            pages = state.ledger.pages[window, tier.moment, :count] * at_tier
+            contents = tiers.to_planes(words, count, pool.dtype)
+            pool = pages_of(blueprint, member).write(pool, pages, contents, skipping=True)
+        ages.append(
+            jnp.stack([tile_maxima(member, age) for age in (old.v_age, old.momentum_age)], 1)
+        )
+        peaks.append(peak)
+    # A tile that lacked a moment starts it young, as after an ordinary promotion.
+    ledger = state.ledger._replace(
+        age=jnp.concatenate(ages) * (planes > 0),
+        written=nbytes.astype(jnp.int8),
+        peak=None if state.ledger.peak is None else jnp.concatenate(peaks),
+    )
+    return state._replace(pool=pool, ledger=ledger)
+
+
+def read_pool(state: SelectState, known: dict[int, Known]) -> dict[int, Known]:
+    """`known`, overwritten wherever the pool holds a moment."""
+    known, ledger = dict(known), state.ledger
+    for member, window in _windows(state):
+        tiling, tiles, old = member.tiling, _every_tile(member), known[member.tensor.index]
+        column = functools.partial(per_tile, rank=len(tiling.shape) + 1)
+        found = []
+        for moment, before, age in (
+            (V, old.v, old.v_age),
+            (MOMENTUM, old.momentum, old.momentum_age),
+        ):
+            planes = pages_of(state.blueprint, member).read(
+                state.pool, ledger.pages[window, moment]
+            )
+            peak = None if ledger.peak is None else column(ledger.peak[window])
+            values = tiers.decode(planes, column(ledger.written[window, moment]), peak)
+            whole = tiles.put(tiling.split(before), values).reshape(before.shape)
+            pooled_age = tiling.spread(ledger.age[window, moment])
+            found += [jnp.where(pooled_age > 0, whole, before), jnp.maximum(pooled_age, age)]
+        known[member.tensor.index] = Known._make([*found[::2], *found[1::2], old.oscillating])
+    return known
+
+
+def _windows(state: SelectState) -> list[tuple[Member, slice]]:
+    edges = state.blueprint.candidates.first_tiles
+    return list(zip(state.blueprint.candidates.members, map(slice, edges, edges[1:]), strict=True))
+
+
+def _every_tile(member: Member) -> Tiles:
+    return Tiles(member.tiling, jnp.arange(member.tiling.tiles, dtype=jnp.int32), sliced=False)
+
+
+def _correction(decay: jax.Array, count: jax.Array) -> jax.Array:
+    """`1 - decay**count`, by which Adam's moments fall short."""
+    return (1 - decay) / newest_weight(decay, count)

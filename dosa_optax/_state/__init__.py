@@ -1,0 +1,1 @@
+"""Where the bytes go: budgets, tensor layouts, the state's arrays, boxes and shardings."""
