@@ -29,10 +29,11 @@ def main(
 
     Args:
         models: also distilgpt2 and train-text.
-        optimizers: also full, no-pool, pool-only, subspace, orthogonal and blend-and-pool.
+        optimizers: also full, no-pool, pool-only, subspace, subspace-no-pool, orthogonal and
+            blend-and-pool.
         targets: the accelerators.
         fsdp: shard the parameters over eight devices, and report one device's figures.
-        dump: a folder to write the optimised HLO to.
+        dump: a folder to write the optimised HLO to, and the modelled time of each GPU kernel.
     """
     for option, given, known in (
         ("models", models, MODELS),
@@ -57,12 +58,16 @@ def main(
                 if target == "v5e":
                     row["Mcycles"] = cost.cycles / 1e6
                 else:
-                    row |= {"moved, B/p": cost.moved, "kernels": cost.kernels}
+                    row |= {"moved, B/p": cost.moved, "launches": cost.kernels, "waits": cost.waits}
+                    row["modelled ms"] = 1e3 * cost.modelled_seconds
                 row["compile, s"] = cost.compile_seconds
                 rows.append(row | ({"largest collective": cost.largest_collective} if fsdp else {}))
                 if dump is not None:
                     dump.mkdir(parents=True, exist_ok=True)
                     (dump / f"{model_name}-{target}-{name}.hlo").write_text(cost.hlo)
+                    slowest = sorted(cost.times, key=lambda kernel: -kernel.seconds)
+                    table = "\n".join(map(str, slowest))
+                    (dump / f"{model_name}-{target}-{name}.txt").write_text(table)
             print(f"\n{model_name}, {target}\n\n{markdown(rows)}", flush=True)
 
 

@@ -9,6 +9,8 @@ from typing import NamedTuple
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"}
 _FREE |= {"after-all", "partition-id", "replica-id"}
 _COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "collective-permute", "reduce-scatter")
+# Newer compilers launch a fusion through `async-start`.
+_CALLS = ("conditional", "call", "async-start")
 _WINDOW_READS = ("slice", "dynamic-slice", "gather")
 _WINDOW_WRITES = {"dynamic-update-slice": 1, "scatter": 2}
 _UNKNOWN_CYCLES = 2**60
@@ -103,16 +105,33 @@ class Module:
                         trips, without, instruction.attribute(rf"{part}=%([^\s,]+)")
                     ):
                         yield launch._replace(times=launch.times * (times + extra))
-            elif opcode in ("conditional", "call"):
-                called = re.findall(r"%([^\s,}]+)", instruction.attributes.split("metadata=")[0])
+            elif opcode in _CALLS:
                 branches = [
-                    list(self.launches(trips, without, n)) for n in called if n in self.computations
+                    list(self.launches(trips, without, n)) for n in self._called(instruction)
                 ]
                 yield from min(branches, key=len)
             elif not self._is_free(instruction):
                 cycles = int(instruction.attribute(r'"estimated_cycles":"(\d+)"') or 0)
                 traffic = self._traffic(instruction, scope)
                 yield Launch(instruction, 1, traffic, cycles * (cycles < _UNKNOWN_CYCLES))
+
+    def waits(self, trips: Callable[[Instruction], int | None], name: str | None = None) -> int:
+        """How often that step waits for the host: at each branch, and each test of an open loop."""
+        total = 0
+        for instruction in self.computations[name or self.entry].values():
+            if instruction.opcode == "while":
+                times = trips(instruction)
+                times = self._static_trips(instruction) if times is None else times
+                total += times * self.waits(trips, instruction.attribute(r"body=%([^\s,]+)"))
+                total += (times + 1) * ("known_trip_count" not in instruction.attributes)
+            elif instruction.opcode in _CALLS:
+                total += min(self.waits(trips, each) for each in self._called(instruction))
+                total += instruction.opcode == "conditional"
+        return total
+
+    def _called(self, instruction: Instruction) -> list[str]:
+        names = re.findall(r"%([^\s,}]+)", instruction.attributes.split("metadata=")[0])
+        return [name for name in names if name in self.computations]
 
     @staticmethod
     def _is_free(instruction: Instruction) -> bool:

@@ -4,8 +4,10 @@ import collections
 import dataclasses
 import math
 import re
+import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,13 +17,13 @@ import optax
 from jax.sharding import Mesh, NamedSharding
 
 import dosa_optax as dosa
-from benchmarks.compilers import hlo
+from benchmarks.compilers import hlo, time_model
 from benchmarks.compilers.models import AXIS, DEVICES
 from dosa_optax._accelerators import Target, devices
-from dosa_optax._promotion.design import SelectState
+from dosa_optax._pool.design import SelectState
 
 _BACKWARD = "backward"
-_PAGE_LOOP = re.compile(r"pages_(\w+)_(\d+)_by_(\d+)/while")
+_PAGE_LOOP = re.compile(r"pages_(\w+)_(\d+)/while")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,10 +34,16 @@ class Cost:
     temporaries: float
     state: float
     kernels: int
+    waits: int
+    times: list[time_model.KernelTime] = dataclasses.field(repr=False)
     cycles: int
     compile_seconds: float
     largest_collective: int
     hlo: str = dataclasses.field(repr=False)
+
+    @property
+    def modelled_seconds(self) -> float:
+        return time_model.step_seconds(self.times, self.kernels, self.waits)
 
 
 def measure(
@@ -56,17 +64,20 @@ def measure(
     jax.clear_caches()
     start, seed = time.perf_counter(), jax.ShapeDtypeStruct((), jnp.float32, sharding=replicated)
     jitted = jax.jit(step, donate_argnums=(0, 1), out_shardings=shardings)
-    compiled = jitted.lower(params, state, seed).compile()
-    seconds, text = time.perf_counter() - start, compiled.as_text() or ""
-
-    module, parameters = hlo.Module(text), optax.tree.size(shapes) / mesh.size
-    kernels = list(module.launches(full_pool(state), without=f"/{_BACKWARD}/"))
+    with tempfile.TemporaryDirectory() as dump:
+        compiled = jitted.lower(params, state, seed).compile({"xla_dump_to": dump})
+        seconds, text = time.perf_counter() - start, compiled.as_text() or ""
+        module, parameters = hlo.Module(text), optax.tree.size(shapes) / mesh.size
+        kernels = list(module.launches(full_pool(state), without=f"/{_BACKWARD}/"))
+        times = time_model.kernel_times(kernels, Path(dump)) if target == "h100" else []
     memory: Any = compiled.memory_analysis()
     return Cost(
         moved=sum(each.times * each.nbytes for each in kernels) / parameters,
         temporaries=max(memory.temp_size_in_bytes - _local_bytes(params), 0) / parameters,
         state=_local_bytes(state) / parameters,
         kernels=sum(each.times for each in kernels),
+        waits=module.waits(full_pool(state)),
+        times=times,
         cycles=sum(each.times * each.cycles for each in kernels),
         compile_seconds=seconds,
         largest_collective=module.largest_collective(),
@@ -101,23 +112,20 @@ def _state_shardings(state: Any, shapes: Any, of_params: Any, mesh: Mesh) -> Any
 def full_pool(state: Any) -> Callable[[hlo.Instruction], int | None]:
     """The trips of each loop over pages when the pool is full.
 
-    It goes in equal parts to the narrowest tier of each moment, which covers the most tiles, and
-    is spread over all tensors, which leaves the most trips half empty.
+    It goes in equal parts to the narrowest tier of each moment, which covers the most tiles. A GPU
+    has no such loops: its work does not depend on what the pool holds.
     """
     shares: dict[str, float] = collections.defaultdict(float)
     for blueprint in (select.blueprint for select in _selects(state) if select.pool is not None):
-        narrowest = {tier.moment: tier for tier in reversed(blueprint.tiers)}.values()
+        tiers = reversed(blueprint.in_use(blueprint.rules))
+        narrowest = {tier.moment: tier for tier in tiers}.values()
         size = blueprint.pages * blueprint.page_bytes / len(narrowest)
         elements = blueprint.candidates.tiles * blueprint.layout.page_size
         shares |= {tier.name: min(size / tier.nbytes / elements, 1) for tier in narrowest}
-    given: dict[str, float] = collections.defaultdict(float)
 
     def trips(loop: hlo.Instruction) -> int | None:
-        if not (found := _PAGE_LOOP.search(loop.attributes)):
-            return None
-        tier, tiles, batch = found[1], int(found[2]), int(found[3])
-        before, given[tier] = given[tier], given[tier] + shares[tier] * tiles
-        return math.ceil((math.ceil(given[tier]) - math.ceil(before)) / batch)
+        found = _PAGE_LOOP.search(loop.attributes)
+        return math.ceil(shares[found[1]] * int(found[2])) if found else None
 
     return trips
 
