@@ -62,7 +62,7 @@ OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
     **{
         f"dosa-{b}": functools.partial(dosa.dosa, RATE, budget=f"{b}%") for b in (0, 3, 10, 25, 100)
     },
-    "dosa-no-pool": functools.partial(dosa.dosa, RATE, promotion=dosa.Promotion(candidates=False)),
+    "dosa-no-pool": functools.partial(dosa.dosa, RATE),
     "blend-fold": functools.partial(_blend, "fold"),
     "blend-scatter": functools.partial(_blend, "scatter"),
 }

@@ -1,10 +1,6 @@
 """DOSA for Optax: Adam's adaptivity inside a memory budget that you name."""
 
-from dosa_optax import (
-    diagnostics,
-    plots,
-    theory,
-)
+from dosa_optax import _saved, diagnostics, plots, theory  # noqa: F401
 from dosa_optax._alias import dosa, scale_by_dosa
 from dosa_optax._backward.step import value_and_step
 from dosa_optax._inspect.plan import plan
@@ -15,7 +11,6 @@ from dosa_optax._paper.choose import choose_clipping, choose_rule, choose_step_s
 from dosa_optax._paper.scoring import observe, predicted_descent
 from dosa_optax._peak import peak_memory
 from dosa_optax._rounding import apply_updates, stochastic_round
-from dosa_optax._saved import export  # noqa: F401
 from dosa_optax._saved.convert import convert
 from dosa_optax._saved.migrate import migrate
 from dosa_optax._stages.anchor import factored_anchor

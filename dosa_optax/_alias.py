@@ -1,24 +1,39 @@
 """`scale_by_dosa`, which chains the four stages, and the AdamW-style `dosa`."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from dosa_optax._checks import as_options, refuse_scheduled_masks, require_number
-from dosa_optax._division import Division, Request
-from dosa_optax._options import Mask, Pins, Promotion, Sharding, Sketch
+from dosa_optax._checks import (
+    as_options,
+    clipping_thresholds,
+    float_dtype_name,
+    refuse_scheduled_masks,
+    require_number,
+)
+from dosa_optax._division import UNASKED, Division, Request
+from dosa_optax._options import Mask, Pins, Promotion, Sharding, Sketch, as_promotion
+from dosa_optax._stages import plumbing
 from dosa_optax._stages.anchor import factored_anchor
-from dosa_optax._stages.blend import Alpha, anchored_blend
-from dosa_optax._stages.plumbing import require_made_with
+from dosa_optax._stages.blend import Alpha, anchored_blend, hidden_tensors, scaling_parameters
 from dosa_optax._stages.select import lcb_select
 from dosa_optax._stages.sketch import sketch_moments
-from dosa_optax._state.blueprint import Blueprint
+from dosa_optax._state import placement
+from dosa_optax._state.anchors import parse_anchor
 from dosa_optax._state.budget import Budget
-from dosa_optax._state.layout import Hints
+from dosa_optax._state.layout import Hints, Tensor
+from dosa_optax._state.momentum import Finish
 from dosa_optax._state.trees import as_optax_mask
+from dosa_optax._states import Stages
+from dosa_optax._step.layers import Tree
+from dosa_optax._step.numerics import narrow
+from dosa_optax._step.scalars import hyperparameters, scalar
+from dosa_optax._update import step_model
 
 
 def scale_by_dosa(
@@ -39,7 +54,7 @@ def scale_by_dosa(
     widths: Any = None,
     radius: str = "empirical",
     sketch: Sketch | None = None,
-    promotion: Promotion | None = None,
+    promotion: Promotion | bool | None = None,
     stacked: Mask = None,
     pins: Pins | None = None,
     sharding: Sharding | None = None,
@@ -58,8 +73,8 @@ def scale_by_dosa(
       momentum: how every large tensor's momentum is stored (our extension): `"int2"`, `"int4"`,
         `"int8"`, `"bfloat16"` or `"float32"`; or `"rank8"`, momentum in that many directions on
         each side of a matrix. None leaves all momentum to the pool. `"auto"` is the widest
-        format that leaves a pool, else the highest rank up to 8 that does, and None if you
-        choose a score, tiers or a blend.
+        format that suits `b1` and leaves room for the pool, else the highest rank up to 8 that
+        does, and None if you choose a score, tiers or a blend.
       b1: the decay of momentum. At 0, none is bought.
       b2: the decay of the second moment.
       eps: added outside the square root, as in AdamW.
@@ -81,7 +96,7 @@ def scale_by_dosa(
         widths as an integer, a tree or a function of the parameters.
       radius: `"empirical"` (our extension) or `"paper"`, the certificate of Eq. 4.
       sketch: see `Sketch`.
-      promotion: see `Promotion`.
+      promotion: see `Promotion`. False means no pool, and no bytes held back for one.
       stacked: a mask of the tensors whose first axis counts layers, as `scan` makes them, or
         `Stacked(mask, axis=1)` for another axis.
       pins: see `Pins`.
@@ -97,14 +112,31 @@ def scale_by_dosa(
       True
     """
     refuse_scheduled_masks("stacked", "orthogonalize", "widths")
-    promotion = as_options("promotion", promotion, Promotion)
+    if promotion is False and alpha is not None and sketch is None:
+        sketch = Sketch(share=1)
+    unasked, promotion = promotion is UNASKED, as_promotion(promotion)
     sketch, pins = as_options("sketch", sketch, Sketch), as_options("pins", pins, Pins)
-    if isinstance(b1, int | float) and b1 == 0 and momentum in ("auto", None):
-        promotion = _without_momentum(promotion or Promotion())
+    # An array is traced in some calls and not in others, so it may not shape the state.
+    known_b1 = float(b1) if isinstance(b1, int | float) else None
+    if known_b1 == 0 and momentum in ("auto", None):
+        promotion = dataclasses.replace(promotion, tiers=promotion.tiers or ("v",))
     hints, allowance = Hints(stacked, pins, sharding), Budget.parse(budget)
     request = Request(
-        allowance, hints, momentum, anchor, mu_dtype, alpha, widths, radius, sketch, promotion
+        allowance,
+        hints,
+        momentum,
+        anchor,
+        mu_dtype,
+        alpha,
+        widths,
+        radius,
+        sketch,
+        promotion,
+        known_b1,
+        unasked,
     )
+    summary, rules, reads_sketches = request.summary(), request.rules, request.reads_sketches
+    scoring = rules.scoring
 
     def stages(division: Division) -> optax.GradientTransformationExtraArgs:
         shared: dict[str, Any] = {"stacked": stacked, "pins": division.pins, "sharding": sharding}
@@ -119,7 +151,7 @@ def scale_by_dosa(
         return optax.chain(
             factored_anchor(b1, b2, eps, eps_root, mu_dtype, anchor=anchor, **first),
             sketch_moments(f"{division.sketch_bytes}B", **sketches, **shared),
-            lcb_select(f"{division.pool_bytes}B", radius=radius, promotion=promotion, **late),
+            lcb_select(f"{division.pool_bytes}B", radius=radius, promotion=request.offer, **late),
             anchored_blend(
                 alpha,
                 mu_dtype=mu_dtype,
@@ -132,27 +164,49 @@ def scale_by_dosa(
     def init(params: Any) -> optax.OptState:
         first, *rest = stages(request.divide(params)).init(params)
         if jax.tree.leaves(params):
-            signed = dataclasses.replace(first.blueprint, request=request.summary())
+            signed = dataclasses.replace(first.blueprint, request=summary)
             first = first._replace(blueprint=signed)
         return first, *rest
 
-    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        # Only `init` sees the parameters. After it, the division is read from the state.
-        division = Division(pins)
-        if isinstance(state[0].blueprint, Blueprint):
-            first, sketches, pool, last = (stage.blueprint for stage in state)
-            made_with = dict(first.request)
-            require_made_with(**{k: (made_with.get(k, v), v) for k, v in request.summary()})
+    def update(updates: Tree, state: Tree, params: Tree = None, **extra: object) -> Tree:
+        if plumbing.has_no_parameters(updates, state[0]):
+            return updates, state
+        first, sketches, pool, last = (stage.blueprint for stage in state)
+        made_with = dict(first.request)
+        plumbing.require_made_with(**{k: (made_with.get(k, v), v) for k, v in summary})
+        if reads_sketches:
+            # Only `init` sees the parameters. After it, the division is read from the state.
             division = Division(pins, last.momentum, sketches.allowance, pool.allowance)
-        return stages(division).update(updates, state, params, **extra)
+            return stages(division).update(updates, state, params, **extra)
+
+        plumbing.require_made_with(
+            anchor=(first.anchor.name, parse_anchor(anchor).name),
+            promotion=(pool.scoring, scoring),
+            alpha=(last.rule, None),
+            mu_dtype=(last.mu_dtype, float_dtype_name("mu_dtype", mu_dtype)),
+        )
+        layout, treedef = first.layout, jax.tree.structure(updates)
+        grads = layout.gradient_leaves(updates)
+        step = functools.partial(
+            step_model,
+            finish=Finish(bool(nesterov), hidden_tensors(orthogonalize, layout, treedef)),
+            rules=rules,
+            sliceable=placement.tiles_are_local(layout, grads),
+        )
+        new, _, leaves = plumbing.advance(
+            step,
+            Stages(*state),
+            grads,
+            scaling_parameters(multiply_by_parameter_scale, layout, params),
+            hyperparameters(b1, b2, eps, eps_root),
+            tuple(map(scalar, clipping_thresholds(clipping_threshold))),
+            like=lambda _: grads,
+        )
+        return jax.tree.unflatten(treedef, map(Tensor.as_given, layout.tensors, leaves)), tuple(new)
 
     # The stages check their own arguments.
     stages(Division(pins))
     return optax.GradientTransformationExtraArgs(init, update)
-
-
-def _without_momentum(promotion: Promotion) -> Promotion:
-    return dataclasses.replace(promotion, tiers=promotion.tiers or ("v",))
 
 
 def dosa(
@@ -166,7 +220,7 @@ def dosa(
     mask: Mask = None,
     *,
     nesterov: bool = False,
-    budget: str | float = "10%",
+    budget: str | float | None = None,
     momentum: str | None = "auto",
     clipping_threshold: ArrayLike | str | None = "auto",
     orthogonalize: Mask = None,
@@ -176,7 +230,7 @@ def dosa(
     widths: Any = None,
     radius: str = "empirical",
     sketch: Sketch | None = None,
-    promotion: Promotion | None = None,
+    promotion: Promotion | bool | None = None,
     stacked: Mask = None,
     pins: Pins | None = None,
     sharding: Sharding | None = None,
@@ -187,7 +241,9 @@ def dosa(
       learning_rate: a scalar or a schedule.
       weight_decay: multiplied by the learning rate, as in `optax.adamw`.
       mask: the parameters to decay; None decays all.
-      budget: as in `scale_by_dosa`, like the other arguments.
+      budget: as in `scale_by_dosa`, like the other arguments. None is `"10%"` with no pool,
+        which is the fastest step: anchors and 4-bit momentum. There is a pool if you name a
+        budget, `promotion`, `pins`, `momentum=None` or one of the paper's options.
 
     Examples:
       >>> import dosa_optax as dosa, jax.numpy as jnp, optax
@@ -201,9 +257,12 @@ def dosa(
     for name, value in (("learning_rate", learning_rate), ("weight_decay", weight_decay)):
         if isinstance(value, str):
             require_number(name, value, "(-inf, inf)")
-    return optax.chain(
+    usual = anchor == "factored" and radius == "empirical" and momentum is not None
+    if usual and all(x is None for x in (budget, promotion, pins, alpha, widths, sketch)):
+        promotion = UNASKED
+    return _summed_in_float32(
         scale_by_dosa(
-            budget,
+            "10%" if budget is None else budget,
             momentum=momentum,
             b1=b1,
             b2=b2,
@@ -227,3 +286,18 @@ def dosa(
         optax.add_decayed_weights(weight_decay, as_optax_mask("mask", mask)),
         optax.scale_by_learning_rate(learning_rate),
     )
+
+
+def _summed_in_float32(
+    first: optax.GradientTransformationExtraArgs, *rest: optax.GradientTransformation
+) -> optax.GradientTransformationExtraArgs:
+    """Their chain. Added to a 16-bit step, most of a small weight decay would be rounded away."""
+    others = optax.chain(*rest)
+
+    def update(grads: Tree, state: Tree, params: Tree = None, **extra: object) -> Tree:
+        steps, own = first.update(grads, state[0], params, **extra)
+        wide = jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, jnp.float32)), steps)
+        wide, later = others.update(wide, tuple(state[1:]), params, **extra)
+        return jax.tree.map(lambda x, like: narrow(x, like.dtype), wide, steps), (own, *later)
+
+    return optax.GradientTransformationExtraArgs(optax.chain(first, *rest).init, update)

@@ -9,15 +9,17 @@ from jax.typing import DTypeLike
 
 from dosa_optax._checks import require_momentum
 from dosa_optax._options import Pins, Promotion, Sketch
+from dosa_optax._paper.sketches import check_sketch_options, design_sketches
 from dosa_optax._pool.rules import Rules
-from dosa_optax._stages.anchor import design_anchor
-from dosa_optax._stages.blend import Alpha, design_blend
-from dosa_optax._stages.sketch import check_sketch_options, design_sketches
+from dosa_optax._stages.blend import Alpha
+from dosa_optax._state.anchors import design_anchor
 from dosa_optax._state.blueprint import HEADER_BYTES
 from dosa_optax._state.budget import ADAMW_BYTES, LEAST_WORTH_A_WARNING, Budget, spell_bytes
 from dosa_optax._state.layout import Hints, Layout
+from dosa_optax._state.momentum import design_blend
 from dosa_optax._state.trees import resolve_mask
 from dosa_optax._step.formats import FORMATS
+from dosa_optax._step.layers import Tree
 
 # Of what the floor leaves, dense momentum's values may take this much, so that a pool remains.
 _DENSE_SHARE = 0.8
@@ -26,6 +28,14 @@ _DENSE_SHARE = 0.8
 _LADDER = (*reversed(FORMATS), *(f"rank{r}" for r in (8, 6, 4, 3, 2, 1)))
 # Format 1's headers were longer by this. A budget must give the sketch widths that it gave then.
 _FORMAT_1_HEADERS = 9
+
+
+# What `dosa` passes as `promotion` when nothing asks for a pool.
+UNASKED = Promotion(candidates=False)
+
+# In this context a budget is divided as release f2b3a43 did it, so that `migrate` can read its
+# states. Its default had a pool, it held room back for one in any case, and it ignored `b1`.
+as_released = jax.make_user_context(False)
 
 
 class Division(NamedTuple):
@@ -50,10 +60,19 @@ class Request:
     widths: Any
     radius: str
     sketch: Sketch | None
-    promotion: Promotion | None
+    promotion: Promotion
+    b1: float | None
+    unasked: bool
 
     def __post_init__(self) -> None:
         require_momentum(self.momentum, "auto")
+        if not self._suits_b1(self.momentum):
+            wider = next(name for name in FORMATS if self._suits_b1(name))
+            warnings.warn(
+                f"With b1={self.b1}, the rounding noise of `momentum={self.momentum!r}` swamps the "
+                f"momentum itself. Choose {wider!r} or a rank such as 'rank8', or lower `b1`.",
+                stacklevel=4,
+            )
         check_sketch_options(self.widths, self.sketch_options)
         if not self.reads_sketches and (self.widths is not None or self.sketch is not None):
             raise ValueError(
@@ -85,12 +104,19 @@ class Request:
     def named_momentum(self) -> str | None:
         return None if self.momentum == "auto" else self.momentum
 
+    @property
+    def offer(self) -> Promotion:
+        """`promotion`, as it shapes a new state."""
+        if self.unasked and as_released.value:
+            return dataclasses.replace(self.promotion, candidates=Promotion().candidates)
+        return self.promotion
+
     def summary(self) -> tuple[tuple[str, str], ...]:
         """The options that shape the state and that no stage checks for itself.
 
         A mask is known only by its presence: it may be a function that needs the parameters.
         """
-        promotion, options = self.promotion or Promotion(), self.sketch_options
+        promotion, options = self.promotion, self.sketch_options
 
         def plain(value: Any) -> str:
             return repr(value) if isinstance(value, str | int | None) else "a tree"
@@ -101,12 +127,13 @@ class Request:
             ("widths", plain(self.widths)),
             ("sketch", f"{options.moments} in {options.share}" if self.reads_sketches else "none"),
             ("Promotion.tiers", str(self.rules.tiers)),
-            ("Promotion.candidates", plain(promotion.candidates)),
+            # The default once had a pool, and still continues a state that has one.
+            *[("Promotion.candidates", plain(promotion.candidates))] * (not self.unasked),
             ("Promotion.probes", str(promotion.probes)),
             *((name, "none" if x is None else "given") for name, x in vars(self.hints).items()),
         )
 
-    def divide(self, params: Any) -> Division:
+    def divide(self, params: Tree) -> Division:
         pins = self.hints.pins
         if not jax.tree.leaves(params):
             return Division(pins, self.named_momentum)
@@ -153,15 +180,20 @@ class Request:
         # Whoever chose a score, tiers or a blend wants the budget spent that way.
         if self.rules.score != "horizon" or self.rules.tiers or self.reads_sketches:
             return None
-        tensors, room = layout.unpinned, _DENSE_SHARE * (limit - floor)
-        for name in _LADDER:
+        released, tensors = as_released.value, layout.unpinned
+        has_pool = released or self.promotion.candidates is not False
+        room = (_DENSE_SHARE if has_pool else 1) * (limit - floor)
+        for name in _LADDER if released else filter(self._suits_b1, _LADDER):
             stored = design_blend(layout, self.alpha, name, self.mu_dtype).dense
             leaves_pool = 0 < sum(t.size * stored[t.index].bits / 8 for t in tensors) <= room
             if leaves_pool and self._least_bytes(layout, name) <= limit:
                 return name
         return None
 
-    def _rest_exact(self, params: Any) -> Pins:
+    def _suits_b1(self, name: str | None) -> bool:
+        return self.b1 is None or name not in FORMATS or self.b1 <= FORMATS[name].longest_decay
+
+    def _rest_exact(self, params: Tree) -> Pins:
         pins = self.hints.pins
         if pins is None:
             return Pins(exact=True)
@@ -171,7 +203,7 @@ class Request:
         exact = jax.tree.unflatten(jax.tree.structure(params), rest) if any(rest) else None
         return dataclasses.replace(pins, exact=exact)
 
-    def _refuse_unless_floor(self, params: Any, least: int, limit: int) -> None:
+    def _refuse_unless_floor(self, params: Tree, least: int, limit: int) -> None:
         free_pins = self.hints.pins and Pins(floor=self.hints.pins.floor)
         floor = self._least_bytes(
             dataclasses.replace(self.hints, pins=free_pins).layout(params), None

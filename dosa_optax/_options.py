@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
-from dosa_optax._checks import require_choice, require_integer, require_number
+from dosa_optax._checks import as_options, require_choice, require_integer, require_number
 from dosa_optax._paper.sketch import Backend
 from dosa_optax._pool.tiers import TIERS
 
@@ -112,11 +112,12 @@ class Promotion:
         gives a fixed allocation instead, made at the first step.
       tiers: what may be promoted: exact `v` as `"v16"` (bfloat16) or `"v"` (float32), and
         momentum as `"int8"`, `"bfloat16"` or `"float32"`. Beside dense momentum the default is
-        `"v16"` and wider momentum; without it, all but `"v16"`. Eq. 1 ranks only `v`.
+        `"v16"`, with wider momentum unless the pool is small; without it, all but `"v16"`.
+        Eq. 1 ranks only `v`.
       candidates: `"blocks"` (a tensor or layer may be promoted in part), `"tensors"` (each whole
         or not at all, as in the paper), or a tree like a mask: False leaves a tensor out, True
         is as `"blocks"`, and tensors with the same string form one candidate. False alone means
-        no pool: its bytes are not allocated, and the step is faster.
+        no pool, as `promotion=False` does.
       interval: updates between decisions, the paper's `K_id`.
       max_per_round: a cap on the promotions in one decision.
       max_total: a cap on the promotions in the whole run.
@@ -175,3 +176,9 @@ class Promotion:
         require_choice("Promotion.directions", self.directions, ("probe", "sketch"))
         require_choice("Promotion.gradients", self.gradients, ("next", "batches"))
         require_integer("Promotion.seed", self.seed, 0, 2**32 - 1)
+
+
+def as_promotion(promotion: Promotion | Mapping[str, object] | bool | None) -> Promotion:
+    if isinstance(promotion, bool):
+        return Promotion() if promotion else Promotion(candidates=False)
+    return as_options("promotion", promotion, Promotion) or Promotion()

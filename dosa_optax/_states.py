@@ -6,14 +6,15 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from dosa_optax._paper.sketches import SketchState
 from dosa_optax._pool.design import SelectState
-from dosa_optax._stages.anchor import AnchorState
-from dosa_optax._stages.blend import BlendState
-from dosa_optax._stages.sketch import SketchState
 from dosa_optax._state import mirror, placement
-from dosa_optax._state.blueprint import FORMAT_VERSION, Blueprint, Slot, total_bytes
+from dosa_optax._state.anchors import AnchorState
+from dosa_optax._state.blueprint import FORMAT_VERSION, Slot, total_bytes
 from dosa_optax._state.boxes import is_box
 from dosa_optax._state.layout import Tensor
+from dosa_optax._state.mirror import is_stage
+from dosa_optax._state.momentum import BlendState
 from dosa_optax._state.trees import ROOT, spell
 
 _FIELDS = {AnchorState: "anchor", SketchState: "sketch", SelectState: "select", BlendState: "blend"}
@@ -47,10 +48,6 @@ class Stages(NamedTuple):
 
     def with_stage(self, stage: Any) -> "Stages":
         return self._replace(**{_FIELDS[type(stage)]: mirror.bare(stage)})
-
-
-def is_stage(node: Any) -> bool:
-    return type(node) in _FIELDS and isinstance(node.blueprint, Blueprint)
 
 
 def find(state: Any) -> list[Stages]:
@@ -103,7 +100,8 @@ def check_state(state: Any) -> None:
                 raise ValueError(
                     f"The state of the {name} stage was saved with another model, budget, seed or "
                     "set of options, and would be misread. Restore it with the optimizer that "
-                    "saved it; dosa.convert can then move it to this one."
+                    "saved it; dosa.convert can then move it to this one. If an earlier release "
+                    "saved it with these options, use dosa.migrate."
                 )
 
 

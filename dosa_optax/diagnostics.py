@@ -12,9 +12,9 @@ import optax
 
 from dosa_optax._checks import require_choice, require_integer, require_number
 from dosa_optax._paper import sketch
-from dosa_optax._stages.anchor import AnchorState
-from dosa_optax._stages.blend import BlendState
+from dosa_optax._state.anchors import AnchorState
 from dosa_optax._state.mirror import bare
+from dosa_optax._state.momentum import BlendState
 from dosa_optax._state.trees import named_leaves
 from dosa_optax._states import is_stage
 from dosa_optax._step.matrix import Matrix

@@ -41,3 +41,16 @@ def release_executables():
 def strict_ranks():
     with jax.numpy_rank_promotion("raise"):
         yield
+
+
+@pytest.fixture
+def path(request, monkeypatch):
+    """Runs the code that is written for the named platform, on whatever back end there is."""
+
+    def choose(default, **paths):
+        return paths.get(request.param, default)()
+
+    monkeypatch.setattr(jax.lax, "platform_dependent", choose)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()

@@ -7,6 +7,9 @@ import numpy as np
 import optax
 
 import dosa_optax as dosa
+from dosa_optax import _states
+from dosa_optax._saved import sources
+from dosa_optax._step.scalars import hyperparameters
 
 enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
 EVERY_OTHER_STEP = dosa.Promotion(interval=2)
@@ -84,3 +87,12 @@ def assert_pages_have_one_owner(state):
             owned = np.asarray(leaf)[np.asarray(leaf) > 0]
             assert len(set(owned)) == len(owned) == found["pages_used"]
             assert owned.max(initial=0) <= found["pages"]
+
+
+def moments(state, b1=0.9):
+    """What a state knows of each tensor, by name."""
+    (stages,) = _states.find(state)
+    tensors = stages.anchor.blueprint.layout.tensors
+    recall = jax.jit(sources.recall, static_argnums=1)
+    known = recall(stages, tensors, hyperparameters(b1, 0.999, 1e-8, 0.0))
+    return {t.name: known[t.index] for t in tensors}

@@ -19,7 +19,7 @@ def one_step(tx, params=PARAMS, grads=PARAMS):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        *[({"budget": bad}, "`budget` must be") for bad in (-0.1, 10, "101%", "ten", "5", None)],
+        *[({"budget": bad}, "`budget` must be") for bad in (-0.1, 10, "101%", "ten", "5")],
         *[({"budget": bad}, "`budget` must be") for bad in (True, float("nan"), "5 parsecs")],
         ({"b1": 1.0}, r"`b1` must be in \[0, 1\)"),
         ({"b2": -0.5}, "`b2`"),
@@ -61,6 +61,11 @@ def one_step(tx, params=PARAMS, grads=PARAMS):
 def test_invalid_options(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         one_step(dosa.dosa(1e-3, **options))
+
+
+def test_only_dosa_reads_a_budget_of_none_as_unnamed():
+    with pytest.raises(ValueError, match="`budget` must be"):
+        dosa.scale_by_dosa(None)
 
 
 @pytest.mark.parametrize(

@@ -12,11 +12,9 @@ from flax import serialization
 
 import dosa_optax as dosa
 from dosa_optax import _states
-from dosa_optax._saved import sources
-from dosa_optax._stages.anchor import hyperparameters
 from tests import format_1, saved_states
 from tests.format_1 import CASES, FOLDER, STEPS
-from tests.support import abstract, assert_pages_have_one_owner, rms
+from tests.support import abstract, assert_pages_have_one_owner, moments, rms
 
 pytestmark = pytest.mark.filterwarnings("error:The (pool|saved sketches)")
 
@@ -32,15 +30,6 @@ def old_leaves(name):
 def migrated(name, saved=None, **changes):
     tx = CASES[name].optimizer(**changes)
     return dosa.migrate(pickled(name) if saved is None else saved, tx, abstract(CASES[name].shapes))
-
-
-def moments(state):
-    """What a state knows of each tensor, by name."""
-    (stages,) = _states.find(state)
-    tensors = stages.anchor.blueprint.layout.tensors
-    recall = jax.jit(sources.recall, static_argnums=1)
-    known = recall(stages, tensors, hyperparameters(0.9, 0.999, 1e-8, 0.0))
-    return {t.name: known[t.index] for t in tensors}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -92,7 +81,7 @@ def test_sketches_keep_their_buckets_and_their_hashes(name):
 
 
 def test_by_default_pooled_momentum_becomes_dense():
-    state, expected = migrated("default"), np.load(FOLDER / "default.npz")
+    state, expected = migrated("default", budget="10%"), np.load(FOLDER / "default.npz")
     assert "Dense momentum: int4" in dosa.report(state)
     assert dosa.metrics(state)["step"] == state[2].count == STEPS
     assert dosa.metrics(state)["promotions"] == 19
@@ -103,6 +92,13 @@ def test_by_default_pooled_momentum_becomes_dense():
     assert np.all(np.abs(known.momentum - np.clip(old, -7 * level, 7 * level)) < 1.05 * level)
     assert np.all((known.v_age > 0)[had_v])
     np.testing.assert_allclose(known.v[had_v], expected["c/v"][had_v], rtol=2**-8)
+
+
+def test_the_default_without_its_pool_keeps_the_same_dense_momentum():
+    ours, pooled = migrated("default"), migrated("default", budget="10%")
+    dosa.check_state(ours)
+    assert dosa.metrics(ours)["pages"] == 0
+    chex.assert_trees_all_equal(*(jax.tree.leaves((s[0][0], s[0][3])) for s in (ours, pooled)))
 
 
 @pytest.mark.parametrize("name", ["full", "wrapped", "blend"])
@@ -184,7 +180,6 @@ def test_other_models_wrappers_and_formats_are_refused():
         (old_leaves("floor"), constant, shapes, "more arrays than the wrappers"),
         ({"opt_state": raw}, tx, shapes, "state alone"),
         (raw, optax.adamw(1.0), shapes, "must contain DOSA"),
-        (tx.init(shapes), tx, shapes, "already in format 2"),
         ((FOLDER / "floor.msgpack").read_bytes(), tx, shapes, "msgpack_restore"),
         (pickled("floor")[:-200], tx, shapes, "not a whole pickle"),
     ]:

@@ -36,6 +36,7 @@ def temporaries(tx, params):
 @pytest.mark.parametrize(
     ("shapes", "options", "limit"),
     [
+        ((4096, 4096), {"budget": None}, 0.1),
         ((4096, 4096), {}, 0.3),
         ((4096, 4096), {"budget": 0.0}, 0.02),
         ((4096, 4096), {"budget": "100%"}, 0.01),
@@ -44,11 +45,22 @@ def temporaries(tx, params):
         ([(512, 1024)] * 25, {}, 0.3),
         ({"head": (256, 50257), "stack": (8, 3, 3, 256, 256)}, {}, 0.4),
     ],
-    ids=["one leaf", "floor", "full", "blend", "stack", "many leaves", "awkward shapes"],
+    ids=["no pool", "one leaf", "floor", "full", "blend", "stack", "many leaves", "awkward shapes"],
 )
 def test_temporaries_are_a_fraction_of_the_model(shapes, options, limit):
     params = abstract(shapes)
-    assert temporaries(dosa.dosa(1e-3, **options), params) <= limit * state_bytes(params) / 4
+    tx = dosa.dosa(1e-3, **{"budget": "10%"} | options)
+    assert temporaries(tx, params) <= limit * state_bytes(params) / 4
+
+
+@on_cpu
+@pytest.mark.optimized
+def test_gradients_that_are_not_donated_are_not_copied():
+    params = abstract({"embed": (8191, 768), "up": (768, 3072), "down": (3072, 768)})
+    tx = dosa.dosa(1e-3, budget="10%")
+    state, step = jax.eval_shape(tx.init, params), jax.jit(training_step(tx), donate_argnums=(0, 1))
+    used = step.lower(params, state, params).compile(AS_USERS).memory_analysis().temp_size_in_bytes
+    assert used + state_bytes(state) <= 1.1 * state_bytes(params) / 4
 
 
 @on_cpu
@@ -70,7 +82,7 @@ def test_a_whole_step_peaks_at_sgd_plus_the_budget():
         return memory.argument_size_in_bytes + memory.temp_size_in_bytes
 
     allowed = 1.03 * (peak(optax.sgd(1e-3)) + dosa.plan(params).budget_bytes)
-    assert peak(dosa.dosa(1e-3)) <= allowed
+    assert peak(dosa.dosa(1e-3, budget="10%")) <= allowed
     assert peak(dosa.dosa(1e-3, alpha=0.75)) <= allowed
 
 
@@ -122,15 +134,20 @@ def test_each_accelerators_path_gives_the_cpus_results(platform, options, monkey
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize(
     ("options", "tiers"),
-    [({}, 2), ({"alpha": "global", "anchor": "8bit", "radius": "paper", "widths": 999}, 1)],
-    ids=["default", "paper"],
+    [
+        ({"budget": "10%"}, 1),
+        ({}, 2),
+        ({"alpha": "global", "anchor": "8bit", "radius": "paper", "widths": 999}, 1),
+    ],
+    ids=["small pool", "large pool", "paper"],
 )
-def test_the_step_lowers_for_accelerators_with_a_loop_for_each_tier(platform, options, tiers):
+def test_the_step_has_a_loop_for_each_tier_on_a_tpu_and_none_on_a_gpu(platform, options, tiers):
     params = abstract({"a": (512, 512), "b": (512, 1024), "c": (512,)})
-    tx = dosa.dosa(1e-3, budget="20%", **options)
+    tx = dosa.dosa(1e-3, **{"budget": "20%"} | options)
     arguments = params, jax.eval_shape(tx.init, params), params
     module = jax.export.export(jax.jit(training_step(tx)), platforms=[platform])(*arguments)
     # The other loop is the greedy fill, which runs only when a decision is due.
     # Newer JAX also spells out a fallback loop for each cumulative sum.
     text = module.mlir_module()
-    assert text.count("stablehlo.while") - text.count("private @chlo.scan") == 2 * tiers + 1
+    loops = text.count("stablehlo.while") - text.count("private @chlo.scan")
+    assert loops == 2 * tiers * (platform == "tpu") + 1

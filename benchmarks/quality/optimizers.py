@@ -19,7 +19,7 @@ class Contender(NamedTuple):
     """The share of the workload's steps that it may take."""
 
 
-def dosa_at(budget: str, **options: Any) -> Factory:
+def dosa_at(budget: str | None, **options: Any) -> Factory:
     return lambda rate, shapes: dosa.dosa(rate, weight_decay=WEIGHT_DECAY, budget=budget, **options)
 
 
@@ -68,6 +68,7 @@ def contenders(workload: Workload) -> dict[str, Contender]:
         "galore-10": Contender(peers.galore(0.1), rate_scale=4),
         "muon": Contender(peers.muon(workload), rate_scale=2),
         "scale": Contender(peers.scale(workload)),
+        "dosa": Contender(dosa_at(None)),
         **{
             f"dosa-{share}": Contender(dosa_at(f"{share}%"))
             for share in (0, 1, 3, 5, 10, 25, 50, 100)

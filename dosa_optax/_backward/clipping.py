@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from dosa_optax._stages.anchor import AnchorState
+from dosa_optax._state.anchors import AnchorState
 from dosa_optax._states import find, is_stage
-from dosa_optax._step import xla
+from dosa_optax._step import sums
 from dosa_optax._step.layers import Operands, per_tensor
 from dosa_optax._step.numerics import clean, widen
 
@@ -51,7 +51,7 @@ def _clip_pieces(
     max_norm, last = shared
     squares = jnp.square(clean(pieces))
     if pieces.ndim > 1 and pieces.size:
-        mean = xla.mean_of(lambda x: clean(x) ** 2, pieces, tuple(range(1, pieces.ndim)))
+        mean = sums.mean_of(lambda x: clean(x) ** 2, pieces, tuple(range(1, pieces.ndim)))
         squares = mean * float(pieces[0].size)
     factor = max_norm / jnp.maximum(jnp.maximum(max_norm, last), jnp.sqrt(squares))
     return (widen(pieces) * factor).astype(pieces.dtype), squares.sum()

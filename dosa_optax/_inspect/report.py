@@ -178,6 +178,8 @@ def report(state: Any, params: Any = None, *, full: bool = False) -> Report:
         )
     elif compressed:
         lines[-1] += " There is no pool."
+        if any(_declined_a_pool(stages) for stages in found):
+            lines.append("To turn selection on, name a `budget` and leave `promotion` out.")
     if rows:
         lines.append(_promoted_table(rows, full))
     if not values["finite"]:
@@ -187,6 +189,11 @@ def report(state: Any, params: Any = None, *, full: bool = False) -> Report:
     text = Report("\n".join(lines))
     text.rows = tuple(rows)
     return text
+
+
+def _declined_a_pool(stages: Stages) -> bool:
+    offered = stages.select is None or stages.select.blueprint.labels
+    return bool(stages.anchor.blueprint.layout.unpinned) and not offered
 
 
 def describe(tier: str) -> str:
@@ -206,6 +213,8 @@ def _holdings(stages: Stages) -> list[Holding]:
         certified = bool(record.separated[index]) if blueprint.scoring.radius == "paper" else None
         for column, tier in enumerate(blueprint.tiers):
             count = int(tiles[layers, column].sum())
+            if not count and tier not in blueprint.in_use(blueprint.rules):
+                continue
             share = count / int(candidates.layer_tiles[layers].sum())
             size = count * int(ladder.reach[column]) * blueprint.page_bytes
             score, lower, upper = (float(bound[index, column]) for bound in record.bounds)

@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 
 from dosa_optax._paper import blend, sketch
+from dosa_optax._paper.sketches import SketchState
 from dosa_optax._pool import lcb, probes, scores
 from dosa_optax._pool.evidence import Series
-from dosa_optax._stages.handoff import GRADIENT, Handoff
+from dosa_optax._stages.handoff import Handoff
 from dosa_optax._state.blueprint import Slot
 from dosa_optax._state.layout import Layout, Tensor
 from dosa_optax._step import hashing
@@ -38,12 +39,14 @@ def trial_slots(layout: Layout) -> Trial:
     return Trial(sampled, sampled, sampled, Series._make([Slot(()), *[Slot((len(GRID),))] * 4]))
 
 
-def closed_form(rule: str, alpha: jax.Array, handoff: Handoff) -> jax.Array:
+def closed_form(rule: str, alpha: jax.Array, handoff: Handoff, sketches: SketchState) -> jax.Array:
     """Proposition 4 or Eq. 9, refreshed at intervals because `r` costs a pass over each tensor."""
-    blueprint = handoff.sketch.blueprint
+    blueprint = sketches.blueprint
 
     def refreshed() -> jax.Array:
-        residual, log_norm = jnp.stack([_residual(t, handoff) for t in blueprint.tensors], axis=1)
+        residual, log_norm = jnp.stack(
+            [_residual(t, handoff, sketches) for t in blueprint.tensors], axis=1
+        )
         variances = [
             sketch.relative_variance(each.striping.length, each.width, each.backend)
             for each in blueprint.sketchers.values()
@@ -52,8 +55,10 @@ def closed_form(rule: str, alpha: jax.Array, handoff: Handoff) -> jax.Array:
         if rule == "per_tensor":
             return blend.optimal_alpha(residual, error)
         if rule == "global":
-            error *= blend.ema_error_factor(handoff.hyper.b2)
-        log_weight = 2 * log_norm + jnp.stack([_log_mean_w(t, handoff) for t in blueprint.tensors])
+            error *= blend.ema_error_factor(handoff.scalars.hyper.b2)
+        log_weight = 2 * log_norm + jnp.stack(
+            [_log_mean_w(t, handoff, sketches) for t in blueprint.tensors]
+        )
         return jnp.broadcast_to(blend.global_alpha(log_weight, residual, error), alpha.shape)
 
     count = handoff.anchor.count
@@ -61,20 +66,20 @@ def closed_form(rule: str, alpha: jax.Array, handoff: Handoff) -> jax.Array:
 
 
 def lcb_greedy(
-    alpha: jax.Array, trial: Trial, handoff: Handoff, floor: jax.Array
+    alpha: jax.Array, trial: Trial, handoff: Handoff, sketches: SketchState, floor: jax.Array
 ) -> tuple[jax.Array, Trial]:
     """Eq. 1 for each value of `GRID`, on the gradient after the one that built its step.
 
     It keeps the cross term, as Proposition 5(a) does. Noise inflates the secant, so without that
     term every change of direction would look like a loss, and the rule would never move.
     """
-    tensors, hyper = handoff.sketch.blueprint.tensors, handoff.hyper
+    tensors, hyper = sketches.blueprint.tensors, handoff.scalars.hyper
 
     def step(alpha: jax.Array | float) -> jax.Array:
         v = blend.blend(trial.anchor, trial.decoded, alpha, floor)
         return -trial.grad / hyper.denominator(jnp.sqrt(v))
 
-    samples = [_sample(tensor, handoff, _TRIAL_PROBES) for tensor in tensors]
+    samples = [_sample(tensor, handoff, sketches, _TRIAL_PROBES) for tensor in tensors]
     grad, root, decoded = map(jnp.concatenate, zip(*samples, strict=True))
     weights = probes.weights([tensor.shape for tensor in tensors], _TRIAL_PROBES)
     taken = step(alpha[0])
@@ -93,32 +98,34 @@ def lcb_greedy(
     return jnp.broadcast_to(grid[choice], alpha.shape), Trial(grad, root**2, decoded, series)
 
 
-def _residual(tensor: Tensor, handoff: Handoff) -> jax.Array:
+def _residual(tensor: Tensor, handoff: Handoff, sketches: SketchState) -> jax.Array:
     """`r = |Sv - Sv0| / |Sv|` and `log |v|`: a sketch preserves norms."""
-    v = handoff.sketch.of(tensor)
+    v = sketches.of(tensor)
     sketched, anchor = (
         v.buckets,
-        v.sketcher.encode(handoff.sources[tensor.index].root, v.seed, True),
+        v.sketcher.encode(handoff.directions[tensor.index].source.root, v.seed, True),
     )
     unit = jnp.max(jnp.abs(sketched))
     gap, norm = (jnp.linalg.norm(ratio(x, unit).ravel()) for x in (sketched - anchor, sketched))
     return jnp.stack([jnp.where(norm > 0, ratio(gap, norm), 0.0), jnp.log(unit) + jnp.log(norm)])
 
 
-def _log_mean_w(tensor: Tensor, handoff: Handoff) -> jax.Array:
+def _log_mean_w(tensor: Tensor, handoff: Handoff, sketches: SketchState) -> jax.Array:
     """The mean importance weight, with the anchor standing in for `v`."""
-    grad, root, _ = _sample(tensor, handoff, _IMPORTANCE_PROBES)
+    grad, root, _ = _sample(tensor, handoff, sketches, _IMPORTANCE_PROBES)
     shares = probes.weights([tensor.shape], _IMPORTANCE_PROBES) / float(tensor.size)
-    log_w = blend.log_importance(grad, handoff.hyper.denominator(root) ** 2)
+    log_w = blend.log_importance(grad, handoff.scalars.hyper.denominator(root) ** 2)
     return jax.nn.logsumexp(log_w + jnp.log(shares))
 
 
-def _sample(tensor: Tensor, handoff: Handoff, count: int) -> tuple[jax.Array, ...]:
+def _sample(
+    tensor: Tensor, handoff: Handoff, sketches: SketchState, count: int
+) -> tuple[jax.Array, ...]:
     """The gradient, the anchor's root and the decoded `v`. A promoted tile is not blended."""
     view = probes.view(tensor.shape, 1, count, hashing.derive_seed(tensor.index))
-    source = jax.tree.map(view, handoff.sources[tensor.index])
-    patch = (handoff.patches or {}).get(tensor.index)
-    grad = (
-        source.clean if patch is None else source.clean * (view(patch[0].spread(None)) == GRADIENT)
-    )
-    return grad, source.root, view(handoff.sketch.of(tensor).decode())
+    source = jax.tree.map(view, handoff.directions[tensor.index].source)
+    grad, paged = source.clean, handoff.paged
+    if paged and (paging := dict(paged.pagings).get(tensor.index)):
+        tiers = paging.holdings(None, paged.tables[tensor.index], paged.pool).tier
+        grad *= ~view(paging.tiling.spread(tiers.any(axis=1)))
+    return grad, source.root, view(sketches.of(tensor).decode())

@@ -15,9 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from dosa_optax._pool.evidence import FOLDS
+from dosa_optax._pool.tiling import Tiling
 from dosa_optax._state.layout import Layout, Tensor
 from dosa_optax._state.trees import per_leaf
-from dosa_optax._step import xla
+from dosa_optax._step import sums
 
 
 class Member(NamedTuple):
@@ -29,7 +30,8 @@ class Member(NamedTuple):
 
     tensor: Tensor
     label: bool | str
-    tiling: Any = None
+    # Format 1 had none, and its pickles still load.
+    tiling: Tiling = None  # type: ignore[assignment]
 
     @property
     def layer_shape(self) -> tuple[int, ...]:
@@ -55,7 +57,14 @@ def members_of(layout: Layout, candidates: Any, params: Any) -> tuple[Member, ..
             raise ValueError("`Promotion.candidates` matches no parameter. Correct its pattern.")
         labels = [label if isinstance(label, str) else bool(label) for label in labels]
     chosen = (tensor for tensor in layout.unpinned if labels[tensor.index] is not False)
-    return tuple(Member(tensor, labels[tensor.index], layout.tiling(tensor)) for tensor in chosen)
+    return tuple(Member(tensor, labels[tensor.index], _tiling(layout, tensor)) for tensor in chosen)
+
+
+def _tiling(layout: Layout, tensor: Tensor) -> Tiling:
+    if not layout.stripes:
+        return Tiling.joining_rows(tensor.matrix, layout.page_size)
+    cuts = [tensor.striping.cut(axis) for axis in range(len(tensor.shape))]
+    return Tiling.fitting(tensor.shape, cuts, tensor.matrix.stacked, layout.page_size)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,7 +126,7 @@ class Candidates:
         return np.bincount(self.group_of_layer, per_layer).astype(per_layer.dtype)
 
     def layer_sums(self, per_tile: jax.Array) -> jax.Array:
-        return jnp.diff(xla.sums_before(per_tile)[self.layer_edges], axis=0)
+        return jnp.diff(sums.sums_before(per_tile)[self.layer_edges], axis=0)
 
     def layer_shares(self, per_tile: jax.Array) -> jax.Array:
         """The share of each layer's tiles that are marked."""

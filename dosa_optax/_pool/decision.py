@@ -17,7 +17,7 @@ from dosa_optax._pool.pages import Ledger
 from dosa_optax._pool.rules import Rules
 from dosa_optax._pool.tiers import MOMENTUM, Tier, V
 from dosa_optax._state.blueprint import Slot
-from dosa_optax._step import xla
+from dosa_optax._step import sums
 from dosa_optax._step.numerics import TINY
 
 
@@ -151,7 +151,7 @@ def _choose_tiles(
     first, group = (
         jnp.asarray(x)[layer] for x in (candidates.layer_edges, candidates.group_of_layer)
     )
-    before = xla.sums_before(held)
+    before = sums.sums_before(held)
     holders_before = before[:-1] - before[first]
     kept, gained = granted[:, group]
     won = jnp.where(held, holders_before < kept, (tile - first)[:, None] - holders_before < gained)

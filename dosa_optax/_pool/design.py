@@ -11,7 +11,7 @@ from dosa_optax._options import Promotion
 from dosa_optax._paper import one_step
 from dosa_optax._pool import horizon
 from dosa_optax._pool import pages as pools
-from dosa_optax._pool.candidates import Candidates, members_of
+from dosa_optax._pool.candidates import Candidates, Member, members_of
 from dosa_optax._pool.decision import Ladder, record_slots
 from dosa_optax._pool.evidence import FOLDS
 from dosa_optax._pool.rules import Rules, Scoring
@@ -22,6 +22,8 @@ from dosa_optax._step.formats import FORMATS
 
 _PROBE_SHARE = 1 / 20
 _MOST_PROBES = 512
+# In pages for each tile.
+_SMALL_POOL = 1 / 4
 
 
 class SelectState(NamedTuple):
@@ -73,6 +75,22 @@ class SelectBlueprint(Blueprint):
     @property
     def page_bytes(self) -> int:
         return self.layout.page_size * pools.plane_bytes(self.tiers) if self.tiers else 0
+
+    def in_use(self, rules: Rules | None) -> tuple[Tier, ...]:
+        """The tiers that tiles are promoted to.
+
+        Beside dense momentum, wider momentum earns next to nothing and doubles the pool's cost.
+        So a small pool, which `v` alone can fill, leaves it out unless it is asked for.
+        """
+        by_default = rules and not rules.tiers and rules.score == "horizon"
+        small = self.pages <= _SMALL_POOL * self.candidates.tiles
+        if by_default and small and self.momentum in FORMATS:
+            return tuple(tier for tier in self.tiers if tier.moment != MOMENTUM)
+        return self.tiers
+
+    def pages_of(self, member: Member) -> pools.Pages:
+        layout, axes = self.layout, member.tensor.striping.sharded_axes
+        return pools.Pages(member.tiling.tile_shape, layout.stripes, axes, layout.page_length)
 
     def probe_slots(self) -> Any:
         candidates = self.candidates
@@ -153,7 +171,7 @@ def _offered(rules: Rules, momentum: str | None, room: float) -> tuple[Tier, ...
         return tuple(TIERS[name] for name in rules.tiers)
     if not momentum:
         return tuple(tier for tier in TIERS.values() if tier.name != "v16")
-    # Each tier costs every tensor a loop, so 32 bits are offered only once 16 cannot fill the pool.
+    # Each tier costs every tensor a pass, so 32 bits are offered only once 16 cannot fill the pool.
     wider = [tier for tier in TIERS.values() if improves(tier) and tier.nbytes > 1]
     narrow = [tier for tier in wider if tier.nbytes == 2]
     return tuple(narrow if room <= 2 * len(narrow) else wider)

@@ -68,6 +68,8 @@ def horizon_round(
         blueprint.momentum,
     )
     state = state._replace(probes=state.probes._replace(remembered=remembered))
+    in_use = np.array([[tier in blueprint.in_use(rules) for tier in blueprint.tiers]])
+    bounds = Bounds(*(jnp.where(in_use, bound, 0.0) for bound in bounds))
     return _run_round(state, rules, bounds)
 
 

@@ -14,7 +14,7 @@ from dosa_optax._state.layout import Layout
 from dosa_optax._state.placement import held_to
 from dosa_optax._state.specs import Spec
 from dosa_optax._state.striping import Striping
-from dosa_optax._step import xla
+from dosa_optax._step import sums
 from dosa_optax._step.numerics import lift, pad_axis
 
 _LANES = 128
@@ -40,6 +40,20 @@ class Ledger(NamedTuple):
         """`[tiles, 2]`: the pages held."""
         return jnp.sum(self.pages > 0, axis=-1, dtype=jnp.int32)
 
+    def without(self, moment: int) -> "Ledger":
+        """With that moment's pages freed."""
+        pages, age, written = (
+            x * (jax.lax.broadcasted_iota(jnp.int8, x.shape, 1) != moment) for x in self[:3]
+        )
+        return Ledger(pages, age, written, self.peak)
+
+
+class Pool(NamedTuple):
+    """What tensors write in turn: the pages, and `Ledger.peak`."""
+
+    words: jax.Array
+    peaks: jax.Array | None
+
 
 class Queue(NamedTuple):
     """The marked indices in order, and for each index and the end, how many lie before it."""
@@ -49,7 +63,7 @@ class Queue(NamedTuple):
 
     @classmethod
     def of(cls, marked: jax.Array) -> "Queue":
-        ahead = xla.sums_before(marked)
+        ahead = sums.sums_before(marked)
         indices = jnp.arange(len(marked), dtype=jnp.int32)
         places = jnp.where(marked, ahead[:-1], len(marked))
         return cls(jnp.zeros_like(indices).at[places].set(indices, mode="drop"), ahead)
@@ -95,7 +109,7 @@ class Pages:
     """Moves one tensor's tiles, `[count, *tile_shape]`, to and from the pool.
 
     A stripe of a tile goes to the same stripe of its page, and so stays on its device. `spec`
-    is the pool's, if XLA must be held to it.
+    is the pool's and `tensor_spec` the tensor's, if XLA must be held to them.
     """
 
     tile_shape: tuple[int, ...]
@@ -103,13 +117,17 @@ class Pages:
     sharded_axes: tuple[int | None, ...]
     page_length: int
     spec: Spec | None = None
+    tensor_spec: Spec | None = None
+
+    def like_tensor(self, tiles: jax.Array) -> jax.Array:
+        return held_to(tiles, None if self.tensor_spec is None else ((), *self.tensor_spec))
 
     def read(self, pool: jax.Array, pages: jax.Array) -> list[jax.Array]:
         """The planes on `[count, planes]` pages."""
         taken = (
             pool.at[column - 1].get(mode="clip", wrap_negative_indices=False) for column in pages.T
         )
-        return list(map(self._from_pages, taken))
+        return [self.like_tensor(self._from_pages(each)) for each in taken]
 
     def write(
         self, pool: jax.Array, pages: jax.Array, planes: list[jax.Array], skipping: bool

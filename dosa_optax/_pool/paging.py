@@ -1,224 +1,276 @@
-"""Stepping the tiles that hold pages, and patching their results into the gradient.
+"""Stepping the moments of one tensor's promoted tiles, in their pages.
 
-The dense pass then takes those results as they are, and knows nothing of the pool. A tensor's
-cost follows the pages that it holds.
+The gradient is only read. The dense pass then finds the new moments through `Holdings`.
 """
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeGuard
 
 import jax
 import jax.numpy as jnp
 
 from dosa_optax._pool import tiers
-from dosa_optax._pool.pages import Ledger, Pages, Queue, per_tile
+from dosa_optax._pool.holdings import Holdings
+from dosa_optax._pool.pages import Ledger, Pages, Pool, Queue
+from dosa_optax._pool.probes import View
+from dosa_optax._pool.sampling import sample
 from dosa_optax._pool.tiers import MOMENTUM, Tier, V
-from dosa_optax._pool.tiling import Tiles, Tiling
-from dosa_optax._stages.handoff import Source
-from dosa_optax._state import placement
-from dosa_optax._state.specs import Spec
+from dosa_optax._pool.tiling import Tiling
 from dosa_optax._step import hashing, rule, xla
+from dosa_optax._step.direction import Direction, Source
+from dosa_optax._step.layers import Layer, Tree
 from dosa_optax._step.matrix import Matrix
-from dosa_optax._step.numerics import Hyperparameters, mix, narrow, widen
+from dosa_optax._step.numerics import mix, ratio
+from dosa_optax._step.scalars import Scalars
 
-# A trip that gathers tiles takes at most this share of its tensor.
-_TRIPS_PER_TENSOR = 8
+
+class Table(NamedTuple):
+    """What the pool's tensors read in one update. Only the first differs between them.
+
+    Attributes:
+      tier: `[tiles, 2]`: the bytes a value that each tile holds of each moment.
+      decay: `[tiles, 2]`: of those moments.
+      queue: the tiles at the first tier, then those at the second, and so on.
+    """
+
+    first_tile: jax.Array
+    ledger: Ledger
+    tier: jax.Array
+    decay: jax.Array
+    queue: Queue
+    seed: jax.Array
+
+
+class Progress(NamedTuple):
+    """The pool, and the fields of `Direction` that a tile's `v` changes."""
+
+    pool: Pool
+    mean_square: jax.Array
+    from_pool: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
-class Paged:
-    """What is static about a tensor's pages. Tensors that agree on it are traced once.
+class Paging:
+    """What is static about a tensor's pages.
 
     Attributes:
-      spec: the tensor's, if XLA must be held to it.
-      most_tiles: in one trip of a loop that gathers them.
       sliceable: whether a tile's slice is known to be local to each device.
-      has_dense: whether the tensor has dense momentum as well.
-      rescaled: as in `Patch`.
+      probes: how many each layer has, and `seed` where they lie.
     """
 
     matrix: Matrix
     tiling: Tiling
     pages: Pages
     tiers: tuple[Tier, ...]
-    spec: Spec | None
-    most_tiles: int
     sliceable: bool
-    has_dense: bool
     nesterov: bool
-    rescaled: bool
+    probes: int
+    seed: int
 
-    @property
-    def batch(self) -> int:
-        return min(self.most_tiles, -(-self.tiling.tiles // _TRIPS_PER_TENSOR))
-
-
-class Step(NamedTuple):
-    """What all tensors share in one update. `threshold` is None for no clipping.
-
-    `queue` lists the tiles at the first tier, then those at the second, and so on.
-    """
-
-    ledger: Ledger
-    queue: Queue
-    hyper: Hyperparameters
-    threshold: Any
-    seed: jax.Array
-
-
-class Progress(NamedTuple):
-    """What the loops rewrite. `mean_square` is that of each layer's direction."""
-
-    grad: jax.Array
-    pool: jax.Array
-    peak: Any
-    mean_square: jax.Array
-
-
-def exact_step(
-    source: Source, v: jax.Array, age: jax.Array, hyper: Hyperparameters
-) -> tuple[jax.Array, jax.Array]:
-    """The new `v` of some tiles, and their direction."""
-    grad, previous = source.clean, jnp.where(age > 0, v, source.root**2)
-    v = mix(previous, grad * grad, 1 - rule.v_decay(hyper.b2, age))
-    return v, rule.precondition(grad, jnp.sqrt(v), hyper)
-
-
-def momentum_step(
-    source: Source,
-    momentum: jax.Array,
-    age: jax.Array,
-    hyper: Hyperparameters,
-    has_v: jax.Array,
-    clip: jax.Array,
-    paged: Paged,
-) -> tuple[jax.Array, jax.Array]:
-    """The new momentum of some tiles, and their step before the dense pass's clip."""
-    direction = source.direction(hyper)
-    if not paged.rescaled:
-        direction = jnp.where(has_v, widen(source.grad), direction)
-    direction *= clip
-    # Beside dense momentum the steps are already smooth, and a first raw one would be a jolt.
-    decay = hyper.b1 if paged.has_dense else rule.momentum_decay(hyper.b1, age, rule.POOL_RAMP)
-    momentum = rule.average(jnp.where(age > 0, momentum, 0.0), direction, decay)
-    step = rule.average(momentum, direction, decay) if paged.nesterov else momentum
-    return momentum, step * (1 / clip)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def advance(
-    paged: Paged,
-    source: Source,
-    energy: jax.Array,
-    pool: jax.Array,
-    peak: jax.Array | None,
-    first_tile: jax.Array,
-    step: Step,
-) -> Progress:
-    """Steps one tensor's tiles: all its `v` first, since the clip and the momentum follow it."""
-    mean_square = jnp.mean(energy, paged.matrix.across, keepdims=True)
-    shape, source = source.grad.shape, jax.tree.map(paged.tiling.split, source)
-    progress = Progress(source.grad, pool, peak, mean_square)
-    for tier in paged.tiers:
-        loop = functools.partial(_loop, paged, tier, source, first_tile, step, progress)
-        progress = xla.over_tiles(loop, paged.batch, paged.sliceable)
-    return progress._replace(grad=progress.grad.reshape(shape))
-
-
-def _loop(
-    paged: Paged,
-    tier: Tier,
-    source: Source,
-    first_tile: jax.Array,
-    step: Step,
-    progress: Progress,
-    batch: int | None,
-) -> Progress:
-    """Visits a tensor's tiles at one tier: `batch` a trip, or one slice."""
-    count, tiling, total = batch or 1, paged.tiling, len(step.ledger.age)
-    row = paged.tiers.index(tier) * total
-    start, end = (_at(step.queue.ahead, row + first_tile + offset) for offset in (0, tiling.tiles))
-
-    def trip(carry: tuple[jax.Array, Progress]) -> tuple[jax.Array, Progress]:
-        place, progress = carry
-        places = place + jnp.arange(count, dtype=jnp.int32)
-        numbers = jnp.where(places < end, _at(step.queue.members, places) - row, total)
-        tiles = Tiles(tiling, numbers - first_tile, sliced=not batch)
-        visit = functools.partial(_visit, paged, tier, tiles, numbers, source, step, progress)
-        (grad, pool), (patch, pages, planes, *rest) = xla.before_overwriting(
-            progress[:2], visit, place
+    def advance(
+        self, layer: Layer, direction: Direction, scalars: Scalars, table: Table, pool: Pool
+    ) -> tuple[Direction, tuple[jax.Array, ...], Pool]:
+        """Steps all the `v` first, since the clip and the momentum follow it."""
+        # Reverse mode cannot enter a loop of unknown length.
+        still, scalars, table, pool = jax.lax.stop_gradient((direction, scalars, table, pool))
+        probes = self.sample(layer, table, still.source)
+        whole, (own, table) = table.first_tile.astype(jnp.uint32), self._at(layer, table)
+        progress = Progress(pool, still.mean_square, jnp.zeros_like(still.mean_square))
+        for tier in own.tiers:
+            source = xla.read_again(still.source, progress.mean_square)
+            noise = hashing.Noise(table.seed, layer, hashing.salt(2 * whole + tier.moment))
+            visit = _Visit(own, tier, source, scalars, table, noise)
+            progress = xla.over_tiles(
+                functools.partial(visit.one_by_one, progress),
+                functools.partial(visit.all_at_once, progress),
+                self.sliceable,
+            )
+        change = ratio(jnp.maximum(progress.mean_square, 0.0), still.mean_square)
+        direction = dataclasses.replace(
+            direction,
+            energy=direction.energy * change,
+            mean_square=direction.mean_square * change,
+            promoted=own.holdings(None, table, progress.pool),
+            from_pool=progress.from_pool,
         )
-        pool = paged.pages.write(pool, pages, planes, skipping=bool(batch))
-        split_spec = None if paged.spec is None else tiling.split_spec(paged.spec)
-        grad = placement.held_to(tiles.put(grad, patch), split_spec)
-        return place + count, Progress(grad, pool, *rest)
+        return direction, probes, progress.pool
 
-    # The compilers' benchmark finds the loop and its trips by this name.
-    with jax.named_scope(f"pages_{tier.name}_{tiling.tiles}_by_{count}"):
-        return jax.lax.while_loop(lambda carry: carry[0] < end, trip, (start, progress))[1]
+    def holdings(self, layer: Layer, table: Table, pool: Pool) -> Holdings:
+        own, table = self._at(layer, table)
+        arrays = table.ledger.pages, table.tier, table.decay, pool.peaks
+        pages, tier, decay, peaks = jax.tree.map(
+            lambda x: jax.lax.dynamic_slice_in_dim(x, table.first_tile, own.tiling.tiles), arrays
+        )
+        return Holdings(
+            pool.words, pages, tier, decay, peaks, own.tiling, own.pages, own.tiers, own.nesterov
+        )
 
+    def sample(self, layer: Layer, table: Table, source: Source) -> tuple[jax.Array, ...]:
+        """The gradient and the anchor's root at the probes."""
+        if not self.probes:
+            return ()
+        shape, layers = self.matrix.shape, self.tiling.layers
+        part = sample(shape, layers, self.probes, (self.seed, table.first_tile), source, layer)
+        return part.clean, part.root
 
-def _visit(
-    paged: Paged,
-    tier: Tier,
-    tiles: Tiles,
-    numbers: jax.Array,
-    source: Source,
-    step: Step,
-    progress: Progress,
-) -> tuple[Any, ...]:
-    """Steps some tiles: their patch, their pages and new planes, the peaks and the mean square."""
-    grad, pool, peaks, mean_square = progress
-    column = functools.partial(per_tile, rank=len(paged.tiling.shape) + 1)
-    entries = jax.tree.map(lambda x: _at(x, numbers), step.ledger._replace(peak=peaks))
-    pages = entries.pages[:, tier.moment, : tier.nbytes // pool.dtype.itemsize]
-    pages *= (numbers < len(step.ledger.age))[:, None]
-    has_peak = peaks is not None and tier.moment == MOMENTUM
-    # A tile that has just been widened still holds a narrower format.
-    widened = tiers.narrower(tier, paged.tiers)
-    old = tiers.decode(
-        paged.pages.read(pool, pages),
-        column(entries.written[:, tier.moment]) if widened else tier.nbytes,
-        column(entries.peak) if has_peak else None,
-    )
-    part = jax.tree.map(tiles.take, dataclasses.replace(source, grad=grad))
-    if paged.spec is not None:
-        old, own = (placement.held_to(x, ((), *paged.spec)) for x in (old, part.grad))
-        part = dataclasses.replace(part, grad=own)
-    age = column(entries.age[:, tier.moment])
-
-    if tier.moment == V:
-        moment, direction = exact_step(part, old, age, step.hyper)
-        gained = jnp.where(tiles.owned, direction**2 - part.direction(step.hyper) ** 2, 0.0)
-        mean_square = jnp.maximum(mean_square + _layer_means(gained, tiles, paged.matrix), 0.0)
-    else:
-        clip, has_v = jnp.float32(1), column(entries.pages[:, V, 0]) > 0
-        if step.threshold is not None:
-            of_layers = tiles.take(paged.tiling.split(mean_square))
-            clip = rule.clipping_factor(of_layers, step.threshold)
-        moment, direction = momentum_step(part, old, age, step.hyper, has_v, clip, paged)
-
-    if paged.rescaled:
-        direction *= step.hyper.denominator(part.root)
-    peak = jnp.max(jnp.abs(moment * tiles.owned), range(1, moment.ndim), keepdims=True)
-    if has_peak:
-        peaks = peaks.at[numbers].set(peak.ravel(), mode="drop")
-    own = hashing.scramble(step.seed + (2 * numbers + tier.moment).astype(jnp.uint32))
-    noise = (column(own), *hashing.noise((1, *moment.shape[1:]), step.seed))
-    words = tiers.encode(moment, tier.nbytes, peak, hashing.uniform(xla.computed_once(noise)))
-    planes = tiers.to_planes(words, pages.shape[1], pool.dtype)
-    return tiles.merged(narrow(direction, grad.dtype), part.grad), pages, planes, peaks, mean_square
+    def _at(self, layer: Layer, table: Table) -> tuple["Paging", Table]:
+        tiling, first_tile = self.tiling.at(layer, table.first_tile)
+        own = dataclasses.replace(self, matrix=self.matrix.at(layer), tiling=tiling)
+        return own, table._replace(first_tile=first_tile)
 
 
-def _layer_means(values: jax.Array, tiles: Tiles, matrix: Matrix) -> jax.Array:
-    """What these tiles add to each layer's mean. Unlike a scatter, it adds in a fixed order."""
-    sums = jnp.sum(values, range(1 + matrix.stacked, values.ndim), keepdims=True)
-    shape = matrix.without(matrix.axes)
-    layers = jax.lax.broadcasted_iota(jnp.int32, shape, 0)
-    owners = tiles.take(tiles.tiling.split(layers)).reshape(-1, 1)
-    totals = jnp.sum(jnp.where(owners == layers.reshape(1, -1), sums.reshape(-1, 1), 0.0), axis=0)
-    return totals.reshape(shape) / float(matrix.rows * matrix.columns)
+@dataclasses.dataclass(frozen=True)
+class _Visit:
+    """One tier of one tensor, in two forms that give the same result."""
+
+    paging: Paging
+    tier: Tier
+    source: Source
+    scalars: Scalars
+    table: Table
+    noise: hashing.Noise
+
+    def all_at_once(self, progress: Progress) -> Progress:
+        """Steps every element as if it were held, and writes only the tiles that are."""
+        paging, tiling, moment = self.paging, self.paging.tiling, self.tier.moment
+        (words, peaks), mean_square, _ = progress
+        first, held = self.table.first_tile, paging.holdings(None, self.table, progress.pool)
+
+        def of_tiles(x: jax.Array) -> jax.Array:
+            return jax.lax.dynamic_slice_in_dim(x, first, tiling.tiles)
+
+        at_tier = held.tier[:, moment] == self.tier.nbytes
+        before = dataclasses.replace(held, tier=of_tiles(self.table.ledger.written))
+        values, squares = self._stepped(
+            lambda x: x,
+            lambda x: tiling.spread(of_tiles(x)),
+            before.read(moment, at_most=self.tier.nbytes),
+            held.v if held.has_v() is not None else None,
+            mean_square,
+        )
+        sums = [
+            jnp.sum(jnp.where(tiling.spread(at_tier), x, 0.0), -1, keepdims=True) for x in squares
+        ]
+        peak = jnp.max(jnp.abs(tiling.cut_up(values)).reshape(tiling.tiles, -1), axis=1)
+        if self._keeps_peak(peaks):
+            new = jnp.where(at_tier, peak, of_tiles(peaks))
+            peaks = jax.lax.dynamic_update_slice_in_dim(peaks, new, first, 0)
+        planes = self._planes(values, tiling.spread(peak), self.noise(values.shape), words)
+        words, (planes, sums) = xla.before_overwriting(words, lambda: (planes, sums), first)
+        pages = held.pages[:, moment, : len(planes)] * at_tier[:, None]
+        words = paging.pages.write(words, pages, list(map(tiling.cut_up, planes)), skipping=True)
+        return Progress(Pool(words, peaks), *self._added(progress, sums, lambda x: x))
+
+    def one_by_one(self, progress: Progress) -> Progress:
+        """A trip for each tile that is held, so that the cost follows the pages."""
+        table, tiling = self.table, self.paging.tiling
+        first = self.paging.tiers.index(self.tier) * len(table.tier) + table.first_tile
+
+        def trip(place: jax.Array, progress: Progress) -> Progress:
+            step = functools.partial(
+                self._of_tile, _at(table.queue.members, place) - first, progress
+            )
+            words, (pages, planes, peaks, means) = xla.before_overwriting(
+                progress.pool.words, step, place
+            )
+            words = self.paging.pages.write(words, pages, planes, skipping=False)
+            return Progress(Pool(words, peaks), *means)
+
+        start, end = (_at(table.queue.ahead, first + offset) for offset in (0, tiling.tiles))
+        # The compilers' benchmark finds the loop and its trips by this name.
+        with jax.named_scope(f"pages_{self.tier.name}_{tiling.tiles}"):
+            return jax.lax.fori_loop(start, end, trip, progress)
+
+    def _of_tile(self, index: jax.Array, progress: Progress) -> Tree:
+        """The tile's pages, the planes to write there, the new peaks, and `_added`."""
+        paging, table, moment = self.paging, self.table, self.tier.moment
+        (words, peaks), mean_square, _ = progress
+        number, owned = table.first_tile + index, paging.tiling.owned(index[None])
+        pages = _at(table.ledger.pages, number[None])
+
+        def take(x: jax.Array) -> jax.Array:
+            tile = paging.tiling.tile(index, x)
+            return paging.pages.like_tensor(tile) if x.shape == paging.matrix.shape else tile
+
+        def read(moment: int, planes: int, nbytes: jax.Array) -> jax.Array:
+            peak = _at(peaks, number) if moment == MOMENTUM and peaks is not None else None
+            found = paging.pages.read(words, pages[:, moment, :planes])
+            return tiers.decode(found, _at(nbytes, number)[moment], peak)
+
+        planes, has_v = self.tier.nbytes // words.dtype.itemsize, paging.tiers[0].moment == V
+        values, squares = self._stepped(
+            take,
+            lambda x: _at(x, number),
+            read(moment, planes, table.ledger.written),
+            (lambda: read(V, pages.shape[-1], table.tier)) if has_v else None,
+            mean_square,
+        )
+        means = self._added(
+            progress, [jnp.sum(x * owned, -1, keepdims=True) for x in squares], take
+        )
+        peak = jnp.max(jnp.abs(values * owned))
+        if self._keeps_peak(peaks):
+            peaks = peaks.at[number].set(peak)
+        # The rows' part of the noise and the columns' are sliced apart, so that none is stored.
+        axes, split = hashing.noise(paging.matrix.shape, *self.noise), paging.matrix.split
+        rows, columns = (
+            functools.reduce(jnp.add, axes[:split]),
+            functools.reduce(jnp.add, axes[split:]),
+        )
+        noise = hashing.uniform((take(rows), take(columns)))
+        return (
+            pages[:, moment, :planes],
+            self._planes(values, peak, noise, words),
+            peaks,
+            means,
+        )
+
+    def _stepped(
+        self,
+        of_tensor: View,
+        of_table: View,
+        old: jax.Array,
+        read_v: Callable[[], jax.Array] | None,
+        mean_square: jax.Array,
+    ) -> tuple[jax.Array, list[jax.Array]]:
+        """The new moment of some elements. For `v`, also their terms of `Progress`'s two means."""
+        table, moment, (_, hyper, *_) = self.table, self.tier.moment, self.scalars
+        part = jax.tree.map(of_tensor, self.source)
+        grad, direction = part.clean, part.direction(hyper)
+        is_old, decay = of_table(table.ledger.age[:, moment] > 0), of_table(table.decay[:, moment])
+        if moment == V:
+            v = mix(jnp.where(is_old, old, part.root**2), grad * grad, 1 - decay)
+            square = part.under(v, hyper) ** 2
+            return v, [square - direction**2, square]
+        if read_v:
+            exact = part.under(read_v(), hyper)
+            direction = jnp.where(of_table(table.tier[:, V] > 0), exact, direction)
+        if (threshold := self.scalars.threshold) is not None:
+            direction *= of_tensor(rule.clipping_factor(jnp.maximum(mean_square, 0.0), threshold))
+        return rule.average(jnp.where(is_old, old, 0.0), direction, decay), []
+
+    def _planes(
+        self, values: jax.Array, peak: jax.Array, noise: jax.Array, words: jax.Array
+    ) -> list[jax.Array]:
+        encoded = tiers.encode(values, self.tier.nbytes, peak, noise)
+        return tiers.to_planes(encoded, self.tier.nbytes // words.dtype.itemsize, words.dtype)
+
+    def _keeps_peak(self, peaks: jax.Array | None) -> TypeGuard[jax.Array]:
+        return peaks is not None and self.tier.moment == MOMENTUM
+
+    def _added(self, progress: Progress, row_sums: list[jax.Array], of_tensor: View) -> Tree:
+        """`progress`'s means with these in them. Unlike a scatter, it adds in a fixed order."""
+        matrix = self.paging.matrix
+        shape, size = matrix.without(matrix.axes), float(matrix.rows * matrix.columns)
+        owners = of_tensor(jax.lax.broadcasted_iota(jnp.int32, shape, 0))
+        owns = owners[None] == jnp.arange(matrix.layers).reshape(-1, *[1] * owners.ndim)
+        means = list(progress[1:])
+        for k, sums in enumerate(row_sums):
+            totals = jnp.sum(jnp.where(owns, sums[None], 0.0), range(1, owns.ndim))
+            means[k] += totals.reshape(shape) / size
+        return means
 
 
 def _at(values: jax.Array, indices: jax.Array) -> jax.Array:

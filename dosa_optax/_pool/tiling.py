@@ -1,4 +1,4 @@
-"""Cutting a tensor into tiles in its own axes, and reaching a few tiles at a time."""
+"""Cutting a tensor into tiles in its own axes."""
 
 import dataclasses
 import functools
@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from dosa_optax._state.specs import Spec
+from dosa_optax._step import xla
 from dosa_optax._step.matrix import Matrix
 
 
@@ -93,14 +93,84 @@ class Tiling:
     def tile_shape(self) -> tuple[int, ...]:
         return (*self.cuts[:-1], self.cuts[-1] * self.extent, *self.shape[self.axis + 1 :])
 
+    @property
+    def overlap(self) -> int:
+        """How much the last tile along `axis` shares with the one before it."""
+        return -self.local[-1] % self.extent
+
+    def tile(self, index: jax.Array, x: jax.Array) -> jax.Array:
+        """One tile as `[1, *tile_shape]`, or the part of it that a broadcast array has."""
+        x = self._split(x)
+        *outer, last = jnp.unravel_index(index, self.grid)
+        start = jnp.minimum(last * self.extent, self.local[-1] - self.extent)
+        corner, sizes = [jnp.int32(0)] * x.ndim, list(x.shape)
+        ends = list(itertools.accumulate(1 + (cut > 1) for cut in self.cuts))
+        for end, place in zip(ends, (*outer, start), strict=True):
+            corner[end - 1], sizes[end - 1] = place, 1
+        sizes[ends[-1] - 1] = min(self.extent, x.shape[ends[-1] - 1])
+        joined = (math.prod(sizes[a:b]) for a, b in itertools.pairwise((0, *ends)))
+        return jax.lax.dynamic_slice(x, corner, sizes).reshape(1, *joined, *sizes[ends[-1] :])
+
+    def owned(self, indices: jax.Array) -> jax.Array | bool:
+        """Which elements of these tiles belong to no earlier one."""
+        if not self.overlap:
+            return True
+        is_last = (indices + 1) % self.grid[-1] == 0
+        place = jnp.arange(self.cuts[-1] * self.extent) % self.extent
+        mask, after = place[None] >= self.overlap * is_last[:, None], self.shape[self.axis + 1 :]
+        return mask.reshape(len(indices), *[1] * self.axis, -1, *[1] * len(after))
+
+    def cut_up(self, x: jax.Array) -> jax.Array:
+        """All the tiles of a tensor, as `[tiles, *tile_shape]`."""
+        axis, rest = self.axis, self.shape[self.axis + 1 :]
+        rows = x.reshape(*itertools.chain(*zip(self.cuts, self.local, strict=True)), *rest)
+        place = jnp.arange(self.local[-1] + self.overlap, dtype=jnp.int32)
+        tiles = self._rows(rows, place - self.overlap * (place >= len(place) - self.extent))
+        if max(self.cuts) > 1:
+            tiles = tiles.reshape(*rows.shape[: 2 * axis + 1], self.grid[-1], self.extent, *rest)
+            tiles = jnp.moveaxis(tiles, range(1, 2 * axis + 2, 2), range(axis + 1))
+        return tiles.reshape(self.tiles, *self.tile_shape)
+
+    def assemble(self, tiles: jax.Array) -> jax.Array:
+        """The inverse of `cut_up`."""
+        axis, last, rest = self.axis, self.local[-1], self.shape[self.axis + 1 :]
+        if max(self.cuts) > 1:
+            tiles = tiles.reshape(*self.grid, *self.cuts, self.extent, *rest)
+            tiles = jnp.moveaxis(tiles, range(axis + 1), range(1, 2 * axis + 2, 2))
+        pairs = list(itertools.chain(*zip(self.cuts, self.local, strict=True)))
+        rows = tiles.reshape(*pairs[:-1], last + self.overlap, *rest)
+        return self._unjoined(self._rows(rows, self._places()).reshape(self.shape))
+
+    def assemble_rows(self, flat: jax.Array, chosen: jax.Array) -> jax.Array:
+        """The same for an unsharded tensor whose tile `k` begins `flat[chosen[k]]`."""
+        row, owner = math.prod(self.shape[self.axis + 1 :]), self.spread(chosen).ravel()
+        place = jnp.tile(self._places() % self.extent, len(owner) // self.local[-1])
+        numbers = jax.lax.GatherDimensionNumbers((1,), (0,), (0, 1))
+        starts = xla.computed_once(jnp.stack([owner, place * row], axis=1))
+        rows = jax.lax.gather(flat, starts, numbers, (1, row), mode="promise_in_bounds")
+        return self._unjoined(rows.reshape(self.shape))
+
+    def _places(self) -> jax.Array:
+        """Where each index of `axis` lies, in its tiles put end to end."""
+        last = self.local[-1]
+        place = jnp.arange(last, dtype=jnp.int32)
+        return place + self.overlap * (place >= last - last % self.extent)
+
+    def _rows(self, x: jax.Array, places: jax.Array) -> jax.Array:
+        index = (*[slice(None)] * (2 * self.axis + 1), places)
+        return x.at[index].get(mode="promise_in_bounds") if self.overlap else x
+
     def spread(self, per_tile: jax.Array) -> jax.Array:
         """Gives each element its tile's value, in a shape that broadcasts to the tensor's."""
         repeated = jnp.repeat(per_tile.reshape(self.grid), self.extent, axis=-1)
         values = jnp.tile(repeated[..., : self.local[-1]], self.cuts)
-        shape, at = values.shape + (1,) * (len(self.shape) - values.ndim), self.joined_at
-        return values.reshape(*shape[:at], *self.joined, *shape[at + bool(self.joined) :])
+        return self._unjoined(values.reshape(values.shape + (1,) * (len(self.shape) - values.ndim)))
 
-    def split(self, x: jax.Array) -> jax.Array:
+    def _unjoined(self, x: jax.Array) -> jax.Array:
+        at = self.joined_at
+        return x.reshape(*x.shape[:at], *self.joined, *x.shape[at + bool(self.joined) :])
+
+    def _split(self, x: jax.Array) -> jax.Array:
         """Makes each sharded axis up to `axis` two: the stripe, and the place within it."""
         if self.joined:
             x = jax.lax.collapse(x, self.joined_at, self.joined_at + len(self.joined))
@@ -109,98 +179,3 @@ class Tiling:
             for size, cut in zip(x.shape, self.cuts, strict=False)
         ]
         return x.reshape(*itertools.chain(*groups), *x.shape[len(groups) :])
-
-    def split_spec(self, spec: Spec) -> Spec:
-        """A sharded tensor's spec, after `split`."""
-        groups = [(axes, *[()] * (cut > 1)) for axes, cut in zip(spec, self.cuts, strict=False)]
-        return *itertools.chain(*groups), *spec[len(groups) :]
-
-
-@dataclasses.dataclass(frozen=True)
-class Tiles:
-    """Some tiles of one tensor, as arrays `[len(indices), *tile_shape]`.
-
-    It reads any array that broadcasts to the tensor, after `Tiling.split`. One tile is a slice,
-    which suits a TPU and a CPU. Several are gathered row by row, which takes fewer kernels on a
-    GPU, and which XLA can partition however the tensor is sharded. An index past the last tile
-    reads something arbitrary and writes nothing.
-    """
-
-    tiling: Tiling
-    indices: jax.Array
-    sliced: bool
-
-    @property
-    def _places(self) -> tuple[list[jax.Array], jax.Array, jax.Array]:
-        """The indices before `axis`; then `[tiles, extent]` indices along it, and which are new."""
-        tiling = self.tiling
-        *outer, last = jnp.unravel_index(self.indices, tiling.grid)
-        nominal = last[:, None] * tiling.extent
-        start = jnp.minimum(nominal, tiling.local[-1] - tiling.extent)
-        rows = start + jnp.arange(tiling.extent, dtype=jnp.int32)[None]
-        return outer, rows, (rows >= nominal) & (self.indices < tiling.tiles)[:, None]
-
-    @property
-    def owned(self) -> jax.Array:
-        """Which elements belong to these tiles, in a shape that broadcasts to theirs."""
-        tiling = self.tiling
-        owned = jnp.tile(self._places[2], (1, tiling.cuts[-1]))
-        after = len(tiling.shape) - len(tiling.cuts)
-        return owned.reshape(len(owned), *[1] * tiling.axis, -1, *[1] * after)
-
-    def take(self, x: jax.Array) -> jax.Array:
-        sizes, along = self._window(x), self._along
-        if self.sliced:
-            sizes[along] = min(self.tiling.extent, x.shape[along])
-            taken = jax.lax.dynamic_slice(x, self._corner(x), sizes)[None]
-        else:
-            numbers = jax.lax.GatherDimensionNumbers(self._kept(x), (along,), self._indexed)
-            taken = jax.lax.gather(x, self._index_vectors(x), numbers, sizes, mode="clip")
-        spans = itertools.pairwise((1, *(axis + 2 for axis in self._indexed)))
-        joined = (math.prod(taken.shape[start:end]) for start, end in spans)
-        return taken.reshape(len(taken), *joined, *taken.shape[along + 2 :])
-
-    def merged(self, values: jax.Array, before: jax.Array) -> jax.Array:
-        """What to `put`: a slice also writes elements that it does not own, so they are kept."""
-        overlaps = self.sliced and self.tiling.local[-1] % self.tiling.extent
-        return jnp.where(self.owned, values, before) if overlaps else values
-
-    def put(self, x: jax.Array, values: jax.Array) -> jax.Array:
-        """Writes into a whole split tensor."""
-        sizes, along = self._window(x), self._along
-        sizes[along] = self.tiling.extent
-        if self.sliced:
-            return jax.lax.dynamic_update_slice(x, values.reshape(sizes), self._corner(x))
-        owned = self._places[2][..., None]
-        vectors = jnp.where(owned, self._index_vectors(x), jnp.iinfo(jnp.int32).max // 2)
-        numbers = jax.lax.ScatterDimensionNumbers(self._kept(x), (along,), self._indexed)
-        values = values.reshape(len(values), *sizes)
-        return jax.lax.scatter(x, vectors, values, numbers, unique_indices=True, mode="drop")
-
-    @property
-    def _along(self) -> int:
-        return self._indexed[-1]
-
-    @property
-    def _indexed(self) -> tuple[int, ...]:
-        """The axes of a split tensor that give a place within a stripe."""
-        ends = itertools.accumulate(1 + (cut > 1) for cut in self.tiling.cuts)
-        return tuple(end - 1 for end in ends)
-
-    def _window(self, x: jax.Array) -> list[int]:
-        return [1 if axis in self._indexed else size for axis, size in enumerate(x.shape)]
-
-    def _kept(self, x: jax.Array) -> tuple[int, ...]:
-        return tuple(axis + 1 for axis in range(x.ndim) if axis != self._along)
-
-    def _corner(self, x: jax.Array) -> list[jax.Array]:
-        outer, rows, _ = self._places
-        corner = [jnp.int32(0)] * x.ndim
-        for axis, index in zip(self._indexed, (*outer, rows[:, 0]), strict=True):
-            corner[axis] = index[0]
-        return corner
-
-    def _index_vectors(self, x: jax.Array) -> jax.Array:
-        outer, rows, _ = self._places
-        rows = rows[:, : x.shape[self._along]]
-        return jnp.stack(jnp.broadcast_arrays(*(index[:, None] for index in outer), rows), -1)

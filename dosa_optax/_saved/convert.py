@@ -17,11 +17,12 @@ from dosa_optax._pool.rules import Rules
 from dosa_optax._pool.sampling import sample_all
 from dosa_optax._saved import sources, transfer
 from dosa_optax._saved.transfer import Known
-from dosa_optax._stages.anchor import AnchorState, hyperparameters
 from dosa_optax._state import mirror, placement
+from dosa_optax._state.anchors import AnchorState
 from dosa_optax._state.trees import spell
 from dosa_optax._states import Stages, check_state, is_stage
 from dosa_optax._step.numerics import Hyperparameters
+from dosa_optax._step.scalars import hyperparameters
 
 _USUAL = 0.9, 0.999
 

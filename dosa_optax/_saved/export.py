@@ -7,6 +7,7 @@ import jax.export
 from dosa_optax._paper.alpha_rules import Trial
 from dosa_optax._paper.choose import ChoiceState
 from dosa_optax._paper.one_step import Batches, OneStepProbes
+from dosa_optax._paper.sketches import SketchState
 from dosa_optax._pool.decision import Record
 from dosa_optax._pool.design import SelectState
 from dosa_optax._pool.evidence import Series
@@ -14,10 +15,9 @@ from dosa_optax._pool.horizon import HorizonProbes
 from dosa_optax._pool.lcb import Bounds
 from dosa_optax._pool.pages import Ledger
 from dosa_optax._rounding import StochasticRoundState
-from dosa_optax._stages.anchor import AnchorState
-from dosa_optax._stages.blend import BlendState
-from dosa_optax._stages.sketch import SketchState
+from dosa_optax._state.anchors import AnchorState
 from dosa_optax._state.blueprint import Blueprint
+from dosa_optax._state.momentum import BlendState
 
 _STAGES = AnchorState, SketchState, SelectState, BlendState
 _PARTS = Ledger, Record, Bounds, HorizonProbes, OneStepProbes, Batches, Series, Trial

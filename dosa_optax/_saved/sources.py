@@ -9,7 +9,7 @@ import optax
 
 from dosa_optax._saved import transfer
 from dosa_optax._saved.transfer import Known
-from dosa_optax._stages.anchor import AnchorState
+from dosa_optax._state.anchors import AnchorState
 from dosa_optax._state.layout import Tensor
 from dosa_optax._state.trees import named_leaves
 from dosa_optax._states import Stages

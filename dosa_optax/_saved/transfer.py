@@ -6,18 +6,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from dosa_optax._paper.sketches import SketchState
 from dosa_optax._pool import tiers
 from dosa_optax._pool.candidates import Member
 from dosa_optax._pool.design import SelectState
+from dosa_optax._pool.holdings import Holdings
 from dosa_optax._pool.pages import per_tile
-from dosa_optax._pool.tiers import MOMENTUM, V
-from dosa_optax._pool.tiling import Tiles
-from dosa_optax._stages.anchor import AnchorState
-from dosa_optax._stages.blend import BlendState
-from dosa_optax._stages.select import pages_of
-from dosa_optax._stages.sketch import SketchState
+from dosa_optax._pool.tiers import V
+from dosa_optax._state.anchors import AnchorState
 from dosa_optax._state.blueprint import PerTensor
 from dosa_optax._state.layout import Tensor
+from dosa_optax._state.momentum import BlendState
 from dosa_optax._step import anchors, hashing
 from dosa_optax._step.dense import Stored
 from dosa_optax._step.numerics import Hyperparameters, newest_weight
@@ -103,8 +102,9 @@ def fit_momentum(
 
 def all_tiles(member: Member, x: jax.Array) -> jax.Array:
     """`[tiles, *tile_shape]`, with zeros for what a tile overlaps but does not own."""
-    tiles = _every_tile(member)
-    return jnp.where(tiles.owned, tiles.take(member.tiling.split(x)), 0)
+    tiling = member.tiling
+    tiles = tiling.cut_up(jnp.broadcast_to(x, member.tensor.shape))
+    return jnp.where(tiling.owned(jnp.arange(tiling.tiles)), tiles, 0)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -126,7 +126,7 @@ def fill_pool(state: SelectState, known: dict[int, Known]) -> SelectState:
             at_tier = nbytes[window, tier.moment, None] == tier.nbytes
             pages = state.ledger.pages[window, tier.moment, :count] * at_tier
             contents = tiers.to_planes(words, count, pool.dtype)
-            pool = pages_of(blueprint, member).write(pool, pages, contents, skipping=True)
+            pool = blueprint.pages_of(member).write(pool, pages, contents, skipping=True)
         ages.append(
             jnp.stack([tile_maxima(member, age) for age in (old.v_age, old.momentum_age)], 1)
         )
@@ -144,32 +144,24 @@ def read_pool(state: SelectState, known: dict[int, Known]) -> dict[int, Known]:
     """`known`, overwritten wherever the pool holds a moment."""
     known, ledger = dict(known), state.ledger
     for member, window in _windows(state):
-        tiling, tiles, old = member.tiling, _every_tile(member), known[member.tensor.index]
-        column = functools.partial(per_tile, rank=len(tiling.shape) + 1)
-        found = []
-        for moment, before, age in (
-            (V, old.v, old.v_age),
-            (MOMENTUM, old.momentum, old.momentum_age),
-        ):
-            planes = pages_of(state.blueprint, member).read(
-                state.pool, ledger.pages[window, moment]
-            )
-            peak = None if ledger.peak is None else column(ledger.peak[window])
-            values = tiers.decode(planes, column(ledger.written[window, moment]), peak)
-            whole = tiles.put(tiling.split(before), values).reshape(before.shape)
-            pooled_age = tiling.spread(ledger.age[window, moment])
-            found += [jnp.where(pooled_age > 0, whole, before), jnp.maximum(pooled_age, age)]
-        known[member.tensor.index] = Known._make([*found[::2], *found[1::2], old.oscillating])
+        tiling, old, blueprint = member.tiling, known[member.tensor.index], state.blueprint
+        peaks = None if ledger.peak is None else ledger.peak[window]
+        tables = ledger.pages[window], ledger.written[window], None, peaks
+        holdings = Holdings(
+            state.pool, *tables, tiling, blueprint.pages_of(member), blueprint.tiers
+        )
+        values, ages = [old.v, old.momentum], [old.v_age, old.momentum_age]
+        for moment in {tier.moment for tier in blueprint.tiers}:
+            age = tiling.spread(ledger.age[window, moment])
+            values[moment] = jnp.where(age > 0, holdings.read(moment), values[moment])
+            ages[moment] = jnp.maximum(age, ages[moment])
+        known[member.tensor.index] = Known._make([*values, *ages, old.oscillating])
     return known
 
 
 def _windows(state: SelectState) -> list[tuple[Member, slice]]:
     edges = state.blueprint.candidates.first_tiles
     return list(zip(state.blueprint.candidates.members, map(slice, edges, edges[1:]), strict=True))
-
-
-def _every_tile(member: Member) -> Tiles:
-    return Tiles(member.tiling, jnp.arange(member.tiling.tiles, dtype=jnp.int32), sliced=False)
 
 
 def _correction(decay: jax.Array, count: jax.Array) -> jax.Array:

@@ -4,108 +4,41 @@ import dataclasses
 import functools
 import itertools
 import warnings
-from typing import Any, NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
+from jax.tree_util import PyTreeDef
 from jax.typing import ArrayLike, DTypeLike
 
 from dosa_optax import _checks
 from dosa_optax._options import Mask, Pins, Sharding
 from dosa_optax._paper import alpha_rules
 from dosa_optax._paper.blend import ANCHOR_SHARE
+from dosa_optax._paper.blended import Blend, blended
+from dosa_optax._pool.pages import Pool
+from dosa_optax._pool.paging import Paging
 from dosa_optax._stages import plumbing
-from dosa_optax._stages.handoff import Handoff, Settings, scalar
-from dosa_optax._state.blueprint import Blueprint, PerTensor, Slot, beside, placeholder
+from dosa_optax._stages.handoff import Handoff, UnfinishedDosaUpdate
 from dosa_optax._state.layout import Hints, Layout, Tensor
+from dosa_optax._state.momentum import (
+    BlendBlueprint,
+    BlendState,
+    Finish,
+    design_blend,
+    is_whole,
+    rule_of,
+)
 from dosa_optax._state.trees import resolve_mask
-from dosa_optax._step import finish, xla
-from dosa_optax._step import tensor as update
-from dosa_optax._step.dense import DenseMomentum, Stored
-from dosa_optax._step.formats import rank_of
-from dosa_optax._step.layers import Operands, per_tensor
-from dosa_optax._step.subspace import SubspaceMomentum
+from dosa_optax._step import xla
+from dosa_optax._step.dense import Stored
+from dosa_optax._step.direction import Direction
+from dosa_optax._step.layers import Layer, Operands, Tree, per_tensor
+from dosa_optax._step.scalars import scalar
+from dosa_optax._step.tensor import Own, Shared, TensorPlan, TensorState, average
 
 Alpha: TypeAlias = optax.ScalarOrSchedule | str | None
-
-
-class BlendState(NamedTuple):
-    """The momentum, and the blend's coefficients.
-
-    Attributes:
-      alpha: each sketched tensor's coefficient if a rule chooses it, else None.
-      trial: what the rule `"lcb"` has seen, else None.
-      mu: like the parameters. Adam's for an exact tensor, or else dense momentum's values, or
-        the rows' side of a subspace.
-      factor: at a parameter's path, each line's scale for integer momentum, or the columns' side.
-    """
-
-    blueprint: "BlendBlueprint"
-    header: jax.Array
-    alpha: Any
-    trial: Any
-    mu: Any = None
-    factor: Any = None
-
-    def stored(self, tensor: Tensor) -> Stored:
-        """A tensor's momentum, in a bare state."""
-        return Stored(self.mu[tensor.index], self.factor[tensor.index])
-
-    def with_stored(self, stored: list[Stored]) -> "BlendState":
-        mu, factor = map(PerTensor, zip(*stored, strict=True))
-        return self._replace(mu=mu, factor=factor)
-
-
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class BlendBlueprint(Blueprint):
-    """With `placeholders`, `mu` has a leaf even for a tensor without momentum."""
-
-    rule: str | None
-    momentum: str | None
-    mu_dtype: str
-    placeholders: bool
-
-    def identity(self) -> list[Any]:
-        formats = [[index, *each.identity] for index, each in self.dense.items()]
-        return ["blend", self.rule, self.mu_dtype, formats]
-
-    @functools.cached_property
-    def dense(self) -> dict[int, DenseMomentum | SubspaceMomentum]:
-        """By tensor index."""
-        names = [
-            (t, t.pinned_momentum if t.pins else self.momentum) for t in self.layout.compressed
-        ]
-        return {t.index: self._in_format(t, name) for t, name in names if name}
-
-    def _in_format(self, tensor: Tensor, name: str) -> DenseMomentum | SubspaceMomentum:
-        if rank_of(name):
-            # In a thin matrix, all the momentum in 8 bits takes less than its subspace.
-            subspace, name = SubspaceMomentum(rank_of(name), tensor.matrix), "int8"
-            if subspace.bits <= 8:
-                return subspace
-        return DenseMomentum.of(self.layout, tensor, name)
-
-    def tensor_slots(self, tensor: Tensor) -> Stored:
-        if tensor.index in self.dense:
-            return self.dense[tensor.index].slots(self.layout, tensor)
-        if tensor.why_exact and tensor.size:
-            return Stored(beside(tensor, tensor.shape, self.mu_dtype), None)
-        return Stored(placeholder(tensor, "int8") if self.placeholders else None, None)
-
-    def design(self) -> BlendState:
-        alpha = Slot((len(self.layout.sketchable),)) if self.rule else None
-        trial = alpha_rules.trial_slots(self.layout) if self.rule == "lcb" else None
-        state = BlendState(self, self.header, alpha, trial)  # type: ignore[arg-type]
-        return state.with_stored([self.tensor_slots(tensor) for tensor in self.layout.tensors])
-
-
-def design_blend(
-    layout: Layout, alpha: Alpha, momentum: str | None, mu_dtype: DTypeLike | None
-) -> BlendBlueprint:
-    dtype = _checks.float_dtype_name("mu_dtype", mu_dtype)
-    return BlendBlueprint(layout, _rule(layout, alpha), momentum, dtype, _is_whole(alpha, momentum))
 
 
 def anchored_blend(
@@ -150,7 +83,7 @@ def anchored_blend(
     _checks.require_static("multiply_by_parameter_scale", multiply_by_parameter_scale)
     hints = Hints(stacked, pins, sharding)
 
-    def apply(updates: Any, state: BlendState, params: Any = None) -> tuple[Any, BlendState]:
+    def apply(updates: Tree, state: BlendState, params: Tree = None) -> tuple[Tree, BlendState]:
         if plumbing.is_empty(updates):
             return updates, state
         received = plumbing.receive("anchored_blend", updates, state)
@@ -158,115 +91,42 @@ def anchored_blend(
         if alpha is not None and handoff.sketch is None:
             raise ValueError("`alpha` blends in a sketch: put sketch_moments earlier in the chain.")
         plumbing.require_made_with(
-            alpha=(blueprint.rule, _rule(blueprint.layout, alpha)),
+            alpha=(blueprint.rule, rule_of(blueprint.layout, alpha)),
             momentum=(blueprint.momentum, momentum),
             mu_dtype=(blueprint.mu_dtype, dtype),
         )
-        _check_earlier_stages(received.settings, handoff, blueprint)
+        _check_earlier_stages(received, blueprint)
         given = alpha(handoff.anchor.count - 1) if callable(alpha) else alpha
-        shared = update.Step(
-            handoff.anchor.count,
-            handoff.hyper,
-            scalar(thresholds[0]),
-            scalar(thresholds[1]),
+        layout, treedef = blueprint.layout, received.treedef
+        finish = Finish(received.nesterov, hidden_tensors(orthogonalize, layout, treedef))
+        inputs = (
+            handoff._replace(scalars=handoff.scalars.clipped_at(thresholds)),
+            scaling_parameters(multiply_by_parameter_scale, layout, params),
+            scalar(None if isinstance(given, str) else given),
             jnp.float32(floor),
         )
-        shapes = [jax.ShapeDtypeStruct(t.own_shape, jnp.float32) for t in blueprint.layout.tensors]
-        hidden = _hidden(orthogonalize, blueprint.layout, received.treedef.unflatten(shapes))
-        if multiply_by_parameter_scale and params is None:
-            raise ValueError(
-                "`multiply_by_parameter_scale` needs the parameters. Pass them to `update`."
-            )
-        scales = blueprint.layout.gradient_leaves(params) if multiply_by_parameter_scale else None
-        step = functools.partial(_step, nesterov=received.settings.nesterov, hidden=hidden)
-        inputs = handoff, scalar(None if isinstance(given, str) else given), shared, scales
+        step = functools.partial(_step, finish=finish)
         state, _, leaves = plumbing.advance(step, state, *inputs, like=lambda _: handoff.grads)
-        tensors = blueprint.layout.tensors
-        return received.treedef.unflatten(map(Tensor.as_given, tensors, leaves)), state
+        return treedef.unflatten(map(Tensor.as_given, layout.tensors, leaves)), state
 
-    def design(params: Any) -> BlendBlueprint:
+    def design(params: Tree) -> BlendBlueprint:
         layout = hints.layout(params)
-        _hidden(orthogonalize, layout, params)
+        hidden_tensors(orthogonalize, layout, jax.tree.structure(params))
         return design_blend(layout, alpha, momentum, mu_dtype)
 
-    like_params = ("mu",) * _is_whole(alpha, momentum)
+    like_params = ("mu",) * is_whole(alpha, momentum)
     return optax.GradientTransformation(
         plumbing.initialiser(design, BlendState, like_params), apply
     )
 
 
-@functools.partial(jax.jit, static_argnames=("nesterov", "hidden"), inline=True)
-def _step(
-    state: BlendState,
-    handoff: Handoff,
-    alpha: Any,
-    shared: update.Step,
-    params: list[jax.Array] | None,
-    nesterov: bool,
-    hidden: frozenset[int],
-) -> tuple[BlendState, list[jax.Array]]:
-    blueprint, layout = state.blueprint, state.blueprint.layout
-    sketched = [] if handoff.sketch is None else handoff.sketch.blueprint.tensors
-    if sketched and blueprint.rule == "lcb":
-        chosen, trial = alpha_rules.lcb_greedy(
-            state.alpha, state.trial, handoff, shared.blend_floor
-        )
-        state = state._replace(alpha=chosen, trial=trial)
-    elif sketched and blueprint.rule:
-        state = state._replace(alpha=alpha_rules.closed_form(blueprint.rule, state.alpha, handoff))
-    blends = {
-        tensor.index: update.Blend(
-            handoff.sketch.of(tensor), state.alpha[k] if blueprint.rule else alpha
-        )
-        for k, tensor in enumerate(sketched)
-        if (blueprint.rule or alpha is not None) and "v" not in tensor.pins
-    }
-
-    # Muon takes Nesterov's form, which lets the small directions that it lifts be fresh ones.
-    updates, stored = list(handoff.grads), [state.stored(tensor) for tensor in layout.tensors]
-    for tensor in layout.exact:
-        k = tensor.index
-        updates[k], mu = per_tensor(
-            functools.partial(update.exact, tensor.matrix, nesterov or k in hidden),
-            Operands((updates[k], state.mu[k], handoff.anchor.nu[k]), shared),
-            tensor.why_whole,
-        )
-        stored[k] = Stored(mu, None)
-    salts = xla.opaque([np.uint32(tensor.index) for tensor in layout.compressed], shared.count)
-    for tensor, salt in zip(layout.compressed, salts, strict=True):
-        k = tensor.index
-        dense = blueprint.dense.get(k)
-        patch, patched = (handoff.patches or {}).get(k, (None, None))
-        own = update.Own(
-            handoff.sources[k], handoff.energies[k], patched, stored[k] if dense else None
-        )
-        updates[k], momentum = per_tensor(
-            functools.partial(
-                update.compressed, tensor.matrix, dense, nesterov or k in hidden, k not in hidden
-            ),
-            Operands(own, (patch, blends.get(k), salt, shared)),
-            tensor.why_whole,
-        )
-        stored[k] = momentum or stored[k]
-    for tensor in layout.tensors:
-        k = tensor.index
-        if k in hidden:
-            layers_are_sharded = any(tensor.spec[:1])
-            function = functools.partial(finish.orthogonalised, tensor.matrix, layers_are_sharded)
-            updates[k] = per_tensor(function, Operands(updates[k]), tensor.why_whole)
-        if params and tensor.size:
-            function = functools.partial(finish.parameter_scaled, tensor.matrix)
-            updates[k] = per_tensor(function, Operands((updates[k], params[k])), tensor.why_whole)
-    return state.with_stored(stored), updates
-
-
-def _hidden(orthogonalize: Mask, layout: Layout, params: Any) -> frozenset[int]:
+def hidden_tensors(orthogonalize: Mask, layout: Layout, treedef: PyTreeDef) -> frozenset[int]:
     """The matrices that the mask selects. Vectors are passed over, so it may name whole layers."""
     if orthogonalize is None:
         return frozenset()
-    chosen = list(
-        itertools.compress(layout.tensors, resolve_mask("orthogonalize", orthogonalize, params))
-    )
+    shapes = treedef.unflatten(jax.ShapeDtypeStruct(t.own_shape, "float32") for t in layout.tensors)
+    mask = resolve_mask("orthogonalize", orthogonalize, shapes)
+    chosen = list(itertools.compress(layout.tensors, mask))
     matrices = frozenset(t.index for t in chosen if t.why_exact not in ("vector", "empty"))
     if chosen and not matrices:
         raise ValueError(
@@ -276,17 +136,84 @@ def _hidden(orthogonalize: Mask, layout: Layout, params: Any) -> frozenset[int]:
     return matrices
 
 
-def _rule(layout: Layout, alpha: Alpha) -> str | None:
-    return alpha if isinstance(alpha, str) and layout.sketchable else None
+def scaling_parameters(wanted: bool, layout: Layout, params: Tree) -> list[jax.Array | None]:
+    if wanted and params is None:
+        raise ValueError(
+            "`multiply_by_parameter_scale` needs the parameters. Pass them to `update`."
+        )
+    return [*layout.gradient_leaves(params)] if wanted else [None] * len(layout.tensors)
 
 
-def _is_whole(alpha: Alpha, momentum: str | None) -> bool:
-    """Whether `mu` has a leaf for every parameter. Sketches may need the last byte instead."""
-    return alpha is None or momentum is not None
+@functools.partial(jax.jit, static_argnames="finish", inline=True)
+def _step(
+    state: BlendState,
+    handoff: Handoff,
+    params: list[jax.Array | None],
+    alpha: jax.Array | None,
+    floor: jax.Array,
+    finish: Finish,
+) -> tuple[BlendState, list[jax.Array]]:
+    state, blends = _blends(state, handoff, alpha, floor)
+    paged, anchors = handoff.paged, handoff.anchor
+    pagings, tables = (dict(paged.pagings), paged.tables) if paged else ({}, {})
+    updates, kept = list(handoff.grads), {}
+    salts = xla.salts(len(updates), anchors.count)
+    for tensor in state.blueprint.layout.filled:
+        k, plan = tensor.index, state.blueprint.plan(tensor, anchors.blueprint, finish)
+        own = Own(updates[k], TensorState(anchors.arrays(tensor), state.kept(tensor)), params[k])
+        updates[k], kept[k], _ = per_tensor(
+            functools.partial(_of_tensor, plan, pagings.get(k)),
+            Operands(
+                (own, handoff.directions.get(k)),
+                (Shared(handoff.scalars, salts[k], tables.get(k)), blends.get(k)),
+                paged.pool if paged and k in pagings else None,
+            ),
+            tensor.why_whole,
+        )
+    return state.with_kept(kept), updates
 
 
-def _check_earlier_stages(earlier: Settings, handoff: Handoff, blueprint: BlendBlueprint) -> None:
-    if handoff.patches and earlier.momentum != blueprint.momentum:
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _of_tensor(
+    plan: TensorPlan,
+    paging: Paging | None,
+    layer: Layer,
+    arrays: tuple[Own, Direction | None],
+    common: tuple[Shared, Blend | None],
+    pool: Pool | None,
+) -> tuple[jax.Array, Stored | None, Pool | None]:
+    (own, direction), (shared, blend) = arrays, common
+    if direction and paging and pool:
+        holdings = paging.holdings(layer, shared.table, pool)
+        direction = dataclasses.replace(direction, promoted=holdings)
+    if direction and blend:
+        direction = blended(plan.matrix.at(layer), direction, blend, shared.scalars)
+    return *average(plan, layer, own, shared, direction), pool
+
+
+def _blends(
+    state: BlendState, handoff: Handoff, alpha: jax.Array | None, floor: jax.Array
+) -> tuple[BlendState, dict[int, Blend]]:
+    """Lets a rule choose `alpha`, and gives each tensor's blend by its index."""
+    rule, sketches = state.blueprint.rule, handoff.sketch
+    if sketches is None or not sketches.blueprint.tensors:
+        return state, {}
+    if rule == "lcb":
+        chosen, trial = alpha_rules.lcb_greedy(state.alpha, state.trial, handoff, sketches, floor)
+        state = state._replace(alpha=chosen, trial=trial)
+    elif rule:
+        state = state._replace(alpha=alpha_rules.closed_form(rule, state.alpha, handoff, sketches))
+    tensors = sketches.blueprint.tensors
+    alphas = [alpha] * len(tensors) if state.alpha is None else list(state.alpha)
+    return state, {
+        tensor.index: Blend(sketches.of(tensor), each, floor)
+        for tensor, each in zip(tensors, alphas, strict=True)
+        if each is not None and "v" not in tensor.pins
+    }
+
+
+def _check_earlier_stages(earlier: UnfinishedDosaUpdate, blueprint: BlendBlueprint) -> None:
+    if earlier.handoff.paged and earlier.pool_momentum != blueprint.momentum:
         raise ValueError("Give lcb_select and anchored_blend the same `momentum`.")
     if earlier.mu_dtype not in ("float32", blueprint.mu_dtype):
         warnings.warn(

@@ -9,7 +9,9 @@ import optax
 
 from dosa_optax._stages.handoff import ADVICE, ORDER, UnfinishedDosaUpdate
 from dosa_optax._state import mirror, placement
+from dosa_optax._state.anchors import AnchorState
 from dosa_optax._state.blueprint import Blueprint
+from dosa_optax._step.layers import Tree
 
 
 def initialiser(
@@ -28,6 +30,13 @@ def initialiser(
         )
 
     return init
+
+
+def has_no_parameters(updates: Tree, first: AnchorState) -> bool:
+    """Whether masks have left this optimizer none, given its first stage's state."""
+    if not isinstance(first.blueprint, Blueprint) and jax.tree.leaves(updates):
+        raise ValueError("This state was made from a tree without parameters; redo `init`.")
+    return not isinstance(first.blueprint, Blueprint)
 
 
 def is_empty(updates: Any) -> bool:
@@ -62,7 +71,7 @@ def require_made_with(**options: tuple[Any, Any]) -> None:
 def advance(
     step: Callable[..., tuple[Any, Any]], state: Any, *inputs: Any, like: Callable[[Any], Any]
 ) -> tuple[Any, Any, Any]:
-    """Runs `step(bare state, *inputs) -> (bare state, results)` on any mesh.
+    """Runs `step(bare state, *inputs) -> (bare state, results)` on any mesh, for one stage or all.
 
     Args:
       like: from the bare state, a prefix of `results` with arrays where they are sharded.
@@ -70,9 +79,13 @@ def advance(
     Returns:
       The new state in the users' form, the same bare, and the results.
     """
-    old = mirror.bare(state)
+    old = jax.tree.map(mirror.bare, state, is_leaf=mirror.is_stage)
     new, results = placement.call_on_any_mesh(step, old, *inputs, like=(old, like(old)))
-    # A state that was set to zeros gets its header back. Any other keeps it, for `check_state`.
-    header = jnp.where(new.header == 0, new.blueprint.header.fill, new.header)
-    new = placement.keep_sharded(new._replace(header=header), inputs)
+
+    def settled(stage: Tree) -> Tree:
+        # A state that was set to zeros gets its header back. Any other keeps it, for `check_state`.
+        header = jnp.where(stage.header == 0, stage.blueprint.header.fill, stage.header)
+        return placement.keep_sharded(stage._replace(header=header), inputs)
+
+    new = jax.tree.map(settled, new, is_leaf=mirror.is_stage)
     return mirror.shaped_like(new, state), new, results

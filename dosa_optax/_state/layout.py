@@ -11,7 +11,6 @@ import jax.numpy as jnp
 
 from dosa_optax._checks import as_options
 from dosa_optax._options import Mask, Pins, Sharding, Stacked
-from dosa_optax._pool.tiling import Tiling
 from dosa_optax._state.specs import (
     Axes,
     Spec,
@@ -114,6 +113,11 @@ class Layout:
         return self.page_length * math.prod(self.stripes)
 
     @property
+    def filled(self) -> list[Tensor]:
+        """Those that have elements."""
+        return [tensor for tensor in self.tensors if tensor.size]
+
+    @property
     def exact(self) -> list[Tensor]:
         return [tensor for tensor in self.tensors if tensor.why_exact and tensor.size]
 
@@ -135,12 +139,6 @@ class Layout:
         """The moments that `Pins` gives to compressed tensors."""
         bits = {"v": 32} | {name: each.bits for name, each in FORMATS.items()}
         return sum(t.size * bits.get(pin, 0) // 8 for t in self.compressed for pin in t.pins)
-
-    def tiling(self, tensor: Tensor) -> Tiling:
-        if not self.stripes:
-            return Tiling.joining_rows(tensor.matrix, self.page_size)
-        cuts = [tensor.striping.cut(axis) for axis in range(len(tensor.shape))]
-        return Tiling.fitting(tensor.shape, cuts, tensor.matrix.stacked, self.page_size)
 
     def identity(self) -> list[Any]:
         """What stored numbers depend on, for the fingerprint. Mesh axis names are not part."""

@@ -12,8 +12,13 @@ import jax
 import jax.numpy as jnp
 
 from dosa_optax._state import placement
-from dosa_optax._state.blueprint import PerTensor, Slot
+from dosa_optax._state.blueprint import Blueprint, PerTensor, Slot
 from dosa_optax._state.boxes import axis_names, blueprint_of, boxed_like, is_box, with_blueprint
+
+
+def is_stage(node: object) -> bool:
+    """Whether this is a stage's state, in either form."""
+    return isinstance(node, tuple) and isinstance(getattr(node, "blueprint", None), Blueprint)
 
 
 def mirrored(state: Any, params: Any) -> Any:
@@ -78,8 +83,8 @@ def _checked(design: Any, leaves: list[Any]) -> Any:
     if list(map(jnp.shape, leaves)) != [(*batch, *slot.shape) for slot in slots]:
         raise ValueError(
             f"The arrays in this {type(design).__name__} do not have the shapes that `init` gave "
-            "them. Restore a checkpoint into a template from the optimizer that saved it; one of "
-            "format 1 needs dosa.migrate."
+            "them. Restore a checkpoint into a template from the optimizer that saved it; one "
+            "from an earlier release may need dosa.migrate."
         )
     return jax.tree.unflatten(treedef, map(_cast, leaves, slots))
 

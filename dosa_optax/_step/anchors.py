@@ -57,8 +57,11 @@ class Factored:
         return tuple((matrix.without(axes), jnp.float32) for axes in (matrix.along, matrix.across))
 
     def limit(self, matrix: Matrix, arrays: Arrays) -> jax.Array:
+        return self.limit_at(matrix, jnp.mean(arrays[1], matrix.along, keepdims=True))
+
+    @staticmethod
+    def limit_at(matrix: Matrix, usual: jax.Array) -> jax.Array:
         """Our extension: one outlier would swamp the grand mean, and so every other estimate."""
-        usual = jnp.mean(arrays[0], matrix.across, keepdims=True)
         limit = jnp.sqrt(usual) * math.sqrt(_OUTLIER * matrix.rows * matrix.columns)
         return jnp.where(usual > 0, jnp.minimum(limit, LARGEST_GRADIENT), LARGEST_GRADIENT)
 
@@ -69,16 +72,11 @@ class Factored:
         return tuple(mix(old, mean, weight) for old, mean in zip(arrays, means, strict=True))
 
     def prepare(self, matrix: Matrix, arrays: Arrays) -> Arrays:
-        return jnp.sqrt(arrays[0]), jnp.sqrt(self.profile(matrix, arrays[1]))
+        grand = jnp.mean(arrays[1], matrix.along, keepdims=True)
+        return jnp.sqrt(arrays[0]), jnp.sqrt(jnp.where(grand > TINY, ratio(arrays[1], grand), 1.0))
 
     def root(self, prepared: Arrays) -> jax.Array:
         return prepared[0] * prepared[1]
-
-    @staticmethod
-    def profile(matrix: Matrix, across: jax.Array) -> jax.Array:
-        """How `v` varies along a line, with a mean of 1. It is flat while nothing is known."""
-        grand = jnp.mean(across, matrix.along, keepdims=True)
-        return jnp.where(grand > TINY, ratio(across, grand), 1.0)
 
 
 @dataclasses.dataclass(frozen=True)

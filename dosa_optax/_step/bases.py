@@ -55,15 +55,31 @@ def sane(projected: Pair, old: Subspace, norm: jax.Array) -> Pair:
 def advance(
     old: Subspace, projected: Pair, decay: jax.Array, nesterov: bool
 ) -> tuple[Pair, Subspace]:
-    """The factors of what momentum adds to the direction `D`, given `(D V, D^T U)`."""
+    """The factors of what momentum adds to the direction `D`, given `(D V, D^T U)`.
+
+    All the results mix the columns of `[basis, projection, momentum]`. So each side is read twice,
+    for its Gram matrix and for the mixing, and the rest is done on small matrices.
+    """
+    columns = [
+        jnp.concatenate(side, -1) for side in zip(*(old.bases, projected, old.inside), strict=True)
+    ]
+    rank = old.bases[0].shape[-1]
+    # The weights that pick each of the three, for both sides and any number of layers.
+    basis, projection, momentum = jnp.split(jnp.eye(3 * rank, dtype=jnp.float32)[None, None], 3, -1)
     with jax.default_matmul_precision("highest"):
-        inside = step = jax.tree.map(lambda m, d: rule.average(m, d, decay), old.inside, projected)
-        if nesterov:
-            step = jax.tree.map(lambda m, d: rule.average(m, d, decay), inside, projected)
-        added = Subspace(old.bases, jax.tree.map(jnp.subtract, step, projected)).factors()
-        u, v = map(_turned, old.bases, projected)
-        carried = inside[0] @ (old.bases[1].mT @ v), inside[1] @ (old.bases[0].mT @ u)
-    return added, Subspace((u, v), carried)
+        gram = jnp.stack([side.mT @ side for side in columns])
+        added = decay ** (1 + nesterov) * (momentum - projection)
+        added -= _product(basis, _product(gram[..., :rank, :], added)) / 2
+        turned = _turned(gram, basis, projection)
+        change_of_basis = _product(gram[..., :rank, :], turned)
+        carried = _product(rule.average(momentum, projection, decay), change_of_basis[::-1])
+        weights = jnp.concatenate([added, turned, carried], -1)
+        mixed = [jnp.split(side @ w, 3, -1) for side, w in zip(columns, weights, strict=True)]
+    (left, right), bases, inside = zip(*mixed, strict=True)
+    u, v = old.bases
+    return (jnp.concatenate([u, left], -1), jnp.concatenate([right, v], -1)), Subspace(
+        bases, inside
+    )
 
 
 def fitted(momentum: jax.Array, empty: Subspace) -> Subspace:
@@ -76,15 +92,21 @@ def fitted(momentum: jax.Array, empty: Subspace) -> Subspace:
         return Subspace((u, v), (momentum @ v, momentum.mT @ u))
 
 
-def _turned(basis: jax.Array, projected: jax.Array) -> jax.Array:
+def _turned(gram: jax.Array, basis: jax.Array, projection: jax.Array) -> jax.Array:
     """Oja's rule, with the other side's projection for a sample. It reads no gradient again."""
-    pulled = projected @ (projected.mT @ basis)
-    moved = basis + _TURN * pulled * jax.lax.rsqrt(jnp.sum(pulled**2, 1, keepdims=True) + TINY)
-    layers, _, rank = basis.shape
-    identity = jnp.broadcast_to(jnp.eye(rank, dtype=basis.dtype), (layers, rank, rank))
+    rank = basis.shape[-1]
+    pulled = _product(projection, gram[..., rank : 2 * rank, :rank])
+    squares = jnp.sum(pulled * _product(gram, pulled), -2, keepdims=True)
+    moved = basis + _TURN * pulled * jax.lax.rsqrt(jnp.abs(squares) + TINY)
     # So small a turn leaves the Gram matrix well conditioned, as Cholesky's QR needs.
-    lower = jnp.linalg.cholesky(moved.mT @ moved + 1e-5 * identity)
-    return moved @ jax.scipy.linalg.solve_triangular(lower, identity, lower=True).mT
+    overlaps = _product(moved.mT, _product(gram, moved)) + 1e-5 * basis[..., :rank, :]
+    lower = jnp.linalg.cholesky(overlaps)
+    return jax.lax.linalg.triangular_solve(lower, moved, lower=True, transpose_a=True)
+
+
+def _product(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`a @ b` of small matrices. Unlike a matrix product, it fuses with its neighbours."""
+    return jnp.sum(a[..., None] * b[..., None, :, :], -2)
 
 
 def _random(like: jax.Array) -> jax.Array:

@@ -1,12 +1,9 @@
 """What may follow momentum: Muon's orthogonalisation, and Adafactor's parameter scaling."""
 
-import functools
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
-from dosa_optax._step import xla
+from dosa_optax._step import sums
 from dosa_optax._step.matrix import Matrix
 from dosa_optax._step.numerics import narrow, widen
 
@@ -15,15 +12,11 @@ _ADAMW_RMS = 0.2
 _LEAST_PARAMETER_SCALE = 1e-3
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def orthogonalised(
-    matrix: Matrix, together: bool, layer: jax.Array | None, update: jax.Array, *_: None
-) -> jax.Array:
+def orthogonalised(matrix: Matrix, update: jax.Array, together: bool) -> jax.Array:
     """Each layer's singular values, brought near one level by Newton-Schulz iteration.
 
     Unless the layers go `together`, they take turns, so that the temporaries are one layer's.
     """
-    matrix = matrix.at(layer)
     size = _ADAMW_RMS * max(matrix.rows, matrix.columns) ** 0.5
 
     def of_layer(x: jax.Array) -> jax.Array:
@@ -49,7 +42,7 @@ def _newton_schulz(x: jax.Array) -> jax.Array:
     if x.shape[0] > x.shape[1]:
         return _newton_schulz(x.T).T
 
-    def iterate(_: Any, x: jax.Array) -> jax.Array:
+    def iterate(_: jax.Array, x: jax.Array) -> jax.Array:
         gram = x @ x.T
         return 3.4445 * x + (-4.775 * gram + 2.0315 * gram @ gram) @ x
 
@@ -57,12 +50,10 @@ def _newton_schulz(x: jax.Array) -> jax.Array:
     return jax.lax.fori_loop(0, 5, iterate, (x / (norm + 1e-8)).astype(x.dtype))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def parameter_scaled(matrix: Matrix, layer: Any, own: Any, *_: None) -> jax.Array:
+def parameter_scaled(matrix: Matrix, update: jax.Array, param: jax.Array) -> jax.Array:
     """The update times the RMS of each layer's parameters."""
-    update, param = own
     mean_square = jnp.square(widen(param))
     if matrix.axes:
-        mean_square = xla.mean_of(lambda x: jnp.square(widen(x)), param, matrix.axes)
+        mean_square = sums.mean_of(lambda x: jnp.square(widen(x)), param, matrix.axes)
     scale = jnp.sqrt(jnp.maximum(mean_square, _LEAST_PARAMETER_SCALE**2))
-    return narrow(widen(update) * scale, update.dtype)
+    return widen(update) * scale

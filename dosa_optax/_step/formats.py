@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from dosa_optax._step.numerics import ratio
+# Float32 numbers near this are one apart, so adding it rounds. A GPU's own rounding is far slower.
+_INTEGERS_FROM = 1.5 * 2**23
 
 
 class Format(NamedTuple):
@@ -21,6 +23,7 @@ class Format(NamedTuple):
       offset: what is added to each level. With only four, they must lie evenly around zero.
       repaid: a rounding error `e` adds `b1 / (1 - b1) * e` to later steps. This share of that
         is taken off the present one, at the price of reading the gradient again.
+      longest_decay: the largest `b1` at which the roundings, which pile up, do not swamp it.
     """
 
     name: str
@@ -28,6 +31,7 @@ class Format(NamedTuple):
     spacing: float = 0.0
     offset: float = 0.0
     repaid: float = 0.0
+    longest_decay: float = 1.0
 
     @property
     def is_integer(self) -> bool:
@@ -36,21 +40,16 @@ class Format(NamedTuple):
     def value(self, levels: jax.Array, scale: jax.Array | float = 1.0) -> jax.Array:
         return (levels.astype(jnp.float32) + self.offset) * scale
 
-    def round_down(self, value: jax.Array) -> jax.Array:
-        """The level below a value in units of the scale. With noise added first, it is unbiased."""
+    def nearest_level(self, value: jax.Array) -> jax.Array:
+        """Words whose lowest bits hold the level nearest a value in units of the scale."""
         highest = 2 ** (self.bits - 1) - 1
-        levels = jnp.floor(value - self.offset)
-        return jnp.clip(levels, -highest - 2 * self.offset, highest).astype(jnp.int32)
-
-    def scale(self, mean_square: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """A line's scale, which bfloat16 holds exactly, and its inverse."""
-        scale = jax.lax.reduce_precision(self.spacing * jnp.sqrt(mean_square), 8, 7)
-        return scale, ratio(1.0, scale)
+        level = jax.lax.clamp(
+            np.float32(-highest - 2 * self.offset), value - self.offset, np.float32(highest)
+        )
+        return jax.lax.bitcast_convert_type(level + _INTEGERS_FROM, jnp.int32)
 
     def repayment(self, stored: jax.Array, exact: jax.Array, decay: jax.Array) -> jax.Array:
         """The step to take when `exact` was rounded to `stored`."""
-        if not self.repaid:
-            return stored
         return exact - self.repaid * decay / (1 - decay) * (stored - exact)
 
     def relative_noise(self) -> float:
@@ -63,8 +62,8 @@ class Format(NamedTuple):
 FORMATS = {
     each.name: each
     for each in (
-        Format("int2", 2, spacing=1.0, offset=0.5, repaid=0.5),
-        Format("int4", 4, spacing=0.35),
+        Format("int2", 2, spacing=1.0, offset=0.5, repaid=0.5, longest_decay=0.925),
+        Format("int4", 4, spacing=0.35, longest_decay=0.965),
         Format("int8", 8, spacing=1 / 16),
         Format("bfloat16", 16),
         Format("float32", 32),
@@ -76,11 +75,3 @@ def rank_of(name: object) -> int:
     """8 for `"rank8"`, and 0 for anything but a rank."""
     match = re.fullmatch(r"rank([0-9]{1,9})", name) if isinstance(name, str) else None
     return int(match[1]) if match else 0
-
-
-def predicted_mean_square(old: jax.Array, direction: jax.Array, decay: jax.Array) -> jax.Array:
-    """The new momentum's mean square, from those of its two terms.
-
-    Their correlation would cost another pass. Left out, it is caught up with a step later.
-    """
-    return decay**2 * old + (1 - decay) ** 2 * direction

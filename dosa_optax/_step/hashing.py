@@ -1,5 +1,6 @@
 """Stateless hashes. Saved sketches and probes depend on the first four: never change them."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -38,21 +39,26 @@ def hash_cells(rows: ArrayLike, columns: jax.Array, seed: ArrayLike) -> jax.Arra
 
 
 def noise(
-    shape: tuple[int, ...], seed: jax.Array, layer: jax.Array | None = None
+    shape: tuple[int, ...], seed: jax.Array, layer: jax.Array | None = None, salt: ArrayLike = 0
 ) -> tuple[jax.Array, ...]:
-    """Random words along each axis. Their sum is pairwise independent, and costs no hash a cell.
+    """Random words for each axis, whose sum is pairwise independent and costs no hash a cell.
 
-    With `layer`, `shape` is that part of a longer first axis.
+    Each coordinate has a random multiplier (Dietzfelbinger, STACS 1996). `salt` is any word, which
+    moves the first one. With `layer`, `shape` is that part of a longer first axis.
     """
 
-    def along(axis: int) -> jax.Array:
-        line = [size if other == axis else 1 for other, size in enumerate(shape)]
-        start = scramble(seed + np.uint32(axis + 1))
-        if axis == 0 and layer is not None:
-            start += _GOLDEN * layer.astype(jnp.uint32)
-        return scramble(start + _GOLDEN * jax.lax.broadcasted_iota(jnp.uint32, line, axis))
+    offsets = np.arange(1, len(shape) + 3, dtype=np.uint32) * _GOLDEN
+    # Hashed once. A GPU would give the hash and each axis's product a kernel of their own.
+    start, *factors = jax.lax.optimization_barrier([scramble(scramble(seed) + k) for k in offsets])
+    places = jnp.indices(shape, jnp.uint32, sparse=True)
+    first, *rest = places or [jnp.uint32(0)]
+    first += jnp.asarray(salt, jnp.uint32) + (0 if layer is None else layer.astype(jnp.uint32))
+    return *map(jnp.multiply, factors, [first, *rest]), start
 
-    return tuple(map(along, range(len(shape)))) or (scramble(seed),)
+
+def salt(index: int | jax.Array) -> ArrayLike:
+    """Words that lie far apart, for `noise`."""
+    return np.uint32(index * int(_GOLDEN) % 2**32) if isinstance(index, int) else index * _GOLDEN
 
 
 def uniform(words: tuple[jax.Array, ...]) -> jax.Array:
@@ -66,6 +72,15 @@ class Noise(NamedTuple):
 
     seed: jax.Array
     layer: jax.Array | None = None
+    salt: ArrayLike = 0
 
     def __call__(self, shape: tuple[int, ...]) -> jax.Array:
         return uniform(noise(shape, *self))
+
+    def centred(self, shape: tuple[int, ...]) -> jax.Array:
+        """From -1/2 to 1/2, in fewer instructions."""
+        # From the last axis on, no partial sum is small enough for a GPU to want to store it.
+        *axes, start = noise(shape, *self)
+        words = functools.reduce(jnp.add, reversed(axes)) + start
+        signed = jax.lax.bitcast_convert_type(words, jnp.int32)
+        return signed.astype(jnp.float32) * 2.0**-32

@@ -1,4 +1,4 @@
-"""Marking a stage's function of one tensor, so that `value_and_step` can run it on one layer."""
+"""Marking the function of one tensor, so that `value_and_step` can run it on one layer."""
 
 import dataclasses
 from collections.abc import Callable
@@ -15,8 +15,12 @@ per_tensor_p.def_abstract_eval(lambda *_, call: call.results)
 # For one inside a wrapper's control flow, where it stays whole.
 mlir.register_lowering(per_tensor_p, mlir.lower_fun(lambda *leaves, call: call(None, *leaves)))
 
-# (the layer, or None for the whole tensor, *Operands) -> results
-PerTensorFunction = Callable[[Any, Any, Any, Any], Any]
+# Any tree of arrays.
+Tree = Any
+# The index of one layer of a stack, or None for the whole tensor.
+Layer = jax.Array | None
+# (the layer, *Operands) -> results
+PerTensorFunction = Callable[[Layer, Tree, Tree, Tree], Tree]
 
 
 class Operands(NamedTuple):
@@ -29,9 +33,9 @@ class Operands(NamedTuple):
       pooled: tensors write their own parts of these, in any order. They end the results too.
     """
 
-    own: Any
-    shared: Any = None
-    pooled: Any = None
+    own: Tree
+    shared: Tree = None
+    pooled: Tree = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

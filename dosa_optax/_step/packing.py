@@ -38,16 +38,26 @@ class Packing(NamedTuple):
         """Words that hold `levels` in one field, and zeros in the others."""
         return ((levels & 2**self.bits - 1) << self.bits * index).astype(self.dtype)
 
-    def part(self, x: jax.Array, index: int, gather: bool) -> jax.Array:
-        """The elements that go to one field. An array that is broadcast along `axis` stays so."""
+    def grouped(self, x: jax.Array) -> jax.Array:
+        """With an axis of fields after `axis`. An array that is broadcast along it stays so."""
         if x.shape[self.axis] == 1:
-            return x
-        if not gather:
-            return jax.lax.index_in_dim(self._grouped(x), index, self.axis + 1, keepdims=False)
-        size, words = x.shape[self.axis], self.words_shape[self.axis]
-        # The last word's spare fields repeat the last element.
-        places = jnp.minimum(jnp.arange(words, dtype=jnp.int32) * self.fields + index, size - 1)
-        return x.at[(*[slice(None)] * self.axis, places)].get(mode="promise_in_bounds")
+            return jnp.expand_dims(x, self.axis)
+        words = self.words_shape[self.axis]
+        padded = pad_axis(x, self.axis, words * self.fields)
+        return padded.reshape(self._resized(x.shape, words, self.fields))
+
+    def part(self, grouped: jax.Array, index: int) -> jax.Array:
+        """The elements that go to one field."""
+        axis = self.axis + 1
+        return jax.lax.index_in_dim(grouped, index % grouped.shape[axis], axis, keepdims=False)
+
+    def gathered(self, x: jax.Array, index: int) -> jax.Array:
+        """The same from an array that is not grouped. Spare fields repeat the last element."""
+        if (size := x.shape[self.axis]) > 1:
+            places = jnp.arange(self.words_shape[self.axis], dtype=jnp.int32) * self.fields + index
+            at = (*[slice(None)] * self.axis, jnp.minimum(places, size - 1))
+            x = x.at[at].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        return x
 
     def ungrouped(self, x: jax.Array) -> jax.Array:
         merged = x.reshape(self._resized(x.shape[: self.axis] + x.shape[self.axis + 1 :], -1))
@@ -58,13 +68,8 @@ class Packing(NamedTuple):
         return self.ungrouped(self.field(jnp.expand_dims(words, self.axis + 1), self._indices()))
 
     def pack(self, levels: jax.Array) -> jax.Array:
-        fields = self.placed(self._grouped(levels), self._indices())
+        fields = self.placed(self.grouped(levels), self._indices())
         return jnp.sum(fields, self.axis + 1, dtype=self.dtype)
-
-    def _grouped(self, x: jax.Array) -> jax.Array:
-        words = self.words_shape[self.axis]
-        padded = pad_axis(x, self.axis, words * self.fields)
-        return padded.reshape(self._resized(x.shape, words, self.fields))
 
     def _indices(self) -> jax.Array:
         shape = self._resized((1,) * len(self.shape), 1, self.fields)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from dosa_optax._step.numerics import Hyperparameters, mix, newest_weight
+from dosa_optax._step.numerics import Hyperparameters, newest_weight
 
 # Dense momentum starts with the run, and the pool's in the middle of it.
 DENSE_RAMP, POOL_RAMP = 10, 3
@@ -45,21 +45,35 @@ def average(momentum: jax.Array, direction: jax.Array, decay: ArrayLike) -> jax.
     return decay * momentum + (1 - decay) * direction
 
 
-def adam_direction(
+def adam_coefficients(hyper: Hyperparameters, step: jax.Array) -> jax.Array:
+    """`b1`, `b2`, and the bias corrections of `mu`, of the next `mu` and of `nu`, then a 1.
+
+    They are one array because a GPU joins kernels that share an operand, unless it is a scalar.
+    A model's vectors then step in a few launches.
+    """
+    decays = jnp.stack([hyper.b1, hyper.b1, hyper.b2])
+    steps = step.astype(jnp.float32) + jnp.array([0, 1, 0], jnp.float32)
+    corrections = newest_weight(decays, steps) / (1 - decays)
+    return jax.lax.optimization_barrier(
+        jnp.concatenate([decays[1:], corrections, jnp.ones(1, jnp.float32)])
+    )
+
+
+def adam_second_moment(nu: jax.Array, grad: jax.Array, coefficients: jax.Array) -> jax.Array:
+    return average(nu, grad * grad, coefficients[1])
+
+
+def adam(
     grad: jax.Array,
     mu: jax.Array,
     nu: jax.Array,
     hyper: Hyperparameters,
-    count: jax.Array,
+    coefficients: jax.Array,
     nesterov: bool,
-) -> jax.Array:
-    """Adam's update, from moments that already include step number `count`."""
-
-    def correction(decay: jax.Array, count: jax.Array) -> jax.Array:
-        return newest_weight(decay, count) / (1 - decay)
-
-    momentum = mu * correction(hyper.b1, count)
-    if nesterov:
-        ahead = mu * correction(hyper.b1, count.astype(jnp.float32) + 1)
-        momentum = mix(ahead, grad * correction(hyper.b1, count), 1 - hyper.b1)
-    return precondition(momentum, jnp.sqrt(nu * correction(hyper.b2, count)), hyper)
+) -> tuple[jax.Array, jax.Array]:
+    """Adam's update and its new `mu`, given a `nu` that already includes this gradient."""
+    b1, _, now, ahead, of_nu, _ = coefficients
+    mu = average(mu.astype(jnp.float32), grad, b1).astype(mu.dtype)
+    momentum = mu.astype(jnp.float32)
+    momentum = average(momentum * ahead, grad * now, b1) if nesterov else momentum * now
+    return precondition(momentum, jnp.sqrt(nu * of_nu), hyper), mu

@@ -1,96 +1,115 @@
-"""One tensor's second moment, and the energy of the direction that it gives."""
+"""One tensor's anchor after a gradient, and what that tells of the direction."""
 
-import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from dosa_optax._stages.handoff import Source
-from dosa_optax._step import hashing, rule, xla
+from dosa_optax._step import hashing, sums, xla
 from dosa_optax._step.anchors import Anchor, Arrays, Factored
+from dosa_optax._step.direction import Direction, Source
 from dosa_optax._step.matrix import Matrix
-from dosa_optax._step.numerics import Hyperparameters, clean, mix, newest_weight, ratio
+from dosa_optax._step.numerics import TINY, clean, mix
+from dosa_optax._step.scalars import WINDOWS, Scalars
 
-_WINDOWS = 8
 _SHORTEST_WINDOW = 256
-_LEAST_SAMPLED_SHARE = 1e-4
+# A gradient is idle where its mean square is below this share of its layer's usual one.
+_IDLE = 1e-4
 
 
-class Step(NamedTuple):
-    """`weight` is the newest gradient's in a bias-corrected average."""
+class _Profile(NamedTuple):
+    """How `v` varies along a line: its root, one over that, its sum, and the places not idle."""
 
-    count: jax.Array  # type: ignore[assignment]
-    weight: jax.Array
-    hyper: Hyperparameters
-
-    @classmethod
-    def at(cls, count: jax.Array, hyper: Hyperparameters, forget_early: bool) -> "Step":
-        weight = newest_weight(hyper.b2, count)
-        return cls(count, jnp.maximum(weight, rule.early_weight(count) * forget_early), hyper)
+    root: jax.Array
+    gain: jax.Array
+    total: jax.Array
+    busy: jax.Array
 
 
-@jax.jit
-def exact(layer: Any, own: Any, b2: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
-    """Adam's `v`, and how many elements were not finite."""
-    nu, grad = own
-    return mix(nu, jnp.square(clean(grad)), 1 - b2), xla.count_not_finite(grad)
+def advance_factored(
+    matrix: Matrix, has_dense: bool, arrays: Arrays, grad: jax.Array, scalars: Scalars
+) -> tuple[Arrays, Direction, jax.Array]:
+    """The new factors, the direction, and the count of elements that are not finite.
 
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def compressed(
-    kind: Anchor,
-    matrix: Matrix,
-    sample: bool,
-    layer: jax.Array | None,
-    own: tuple[Arrays, jax.Array],
-    shared: tuple[jax.Array, Step],
-    _: None,
-) -> tuple[Arrays, Source, jax.Array, jax.Array]:
-    """The new anchor, its source, each line's mean square direction, and the count not finite."""
-    matrix, (arrays, grad), (index, step) = matrix.at(layer), own, shared
-    limit = kind.limit(matrix, arrays)
-    if isinstance(kind, Factored):
-        arrays, energy, not_finite = _factored(matrix, sample, arrays, grad, limit, step)
-        return arrays, Source(grad, limit, kind.prepare(matrix, arrays), kind), energy, not_finite
-    noise = hashing.Noise(hashing.derive_seed(index, step.count), layer)
-    arrays = kind.update(matrix, arrays, jnp.square(clean(grad, limit)), step.weight, noise)
-    source = Source(grad, limit, kind.prepare(matrix, arrays), kind)
-    energy = xla.mean_of(jnp.square, source.direction(step.hyper), matrix.along)
-    return arrays, source, energy, xla.count_not_finite(grad)
-
-
-def _factored(
-    matrix: Matrix, sample: bool, arrays: Arrays, grad: jax.Array, limit: jax.Array, step: Step
-) -> tuple[Arrays, jax.Array, jax.Array]:
-    """Two passes: across the lines, then along them for their factors and their energy at once.
-
-    The energy sees epsilon on the lines' factor alone, so it errs high where `v` is below it.
+    One pass goes across the lines, and one along them, for their factors and their energy at once.
+    Beside dense momentum the first reads only some lines, and epsilon goes on each factor apart.
     """
     length, lines = matrix.count(matrix.along), matrix.count(matrix.across)
-    sampled = sample and lines >= _WINDOWS * _SHORTEST_WINDOW
-    estimate = _sampled_mean(matrix, grad, limit, step.count) if sampled else None
+    (old_along, old_across), hyper, weight = arrays, scalars.hyper, scalars.weight
 
-    def measure(summing: xla.Summing) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-        mean = summing(matrix.across, 1.0).squares / lines if estimate is None else estimate
-        across = mix(arrays[1], mean, step.weight)
-        sums = summing(matrix.along, ratio(1.0, Factored.profile(matrix, across)))
-        return sums.squares, (across, sums.weighted, sums.not_finite)
+    def line_sum(x: jax.Array) -> jax.Array:
+        return jnp.sum(x, matrix.along, keepdims=True, dtype=jnp.float32)
 
-    squares, (across, weighted, not_finite) = xla.with_clean_sums(measure, grad, limit)
-    along = mix(arrays[0], squares / length, step.weight)
-    gain = 1 / step.hyper.denominator(jnp.sqrt(along))
-    return (along, across), weighted / length * gain * gain, not_finite.sum()
+    usual = line_sum(scalars.batched(old_across)) / length
+    limit, window = Factored.limit_at(matrix, scalars.batched(usual)), None
+    if has_dense and lines >= WINDOWS * _SHORTEST_WINDOW:
+        window = _mean_in_window(matrix, grad, limit, scalars.window)
+
+    def measure(summing: sums.Summing) -> tuple[jax.Array, tuple[jax.Array, jax.Array, _Profile]]:
+        if window is None:
+            newest = summing(matrix.across, 1.0).squares / lines
+            across = shape = mix(old_across, newest, weight)
+        else:
+            # What is silent in this window may be loud in another, above all before each is seen.
+            newest, across = window, mix(old_across, window + scalars.unseen * usual, weight)
+            shape = jnp.where(usual > 0, across, 1.0)
+        least = jnp.maximum(hyper.denominator(jnp.float32(0)) ** 2, TINY) if has_dense else TINY
+        shape, busy = jnp.maximum(shape, least), line_sum(newest > _IDLE * usual)
+        profile = _Profile(jnp.sqrt(shape), jax.lax.rsqrt(shape), line_sum(shape), busy)
+        profile = xla.computed_once(profile)
+        squares, marked = summing(matrix.along, profile.gain**2)
+        return squares, (marked, across, profile)
+
+    squares, (marked, across, profile) = sums.with_clean_sums(measure, grad, limit)
+    along, grand = mix(old_along, squares / length, weight), profile.total / length
+    gain = 1 / hyper.denominator(jnp.sqrt(along))
+    energy = jnp.where(marked < 0, squares, marked * grand) / length * gain * gain
+    total, bad = sums.together((energy, sums.Sums(squares, marked).not_finite), matrix.across)
+
+    roots = jnp.sqrt(along) * jax.lax.rsqrt(grand), profile.root
+    gains = (jnp.sqrt(grand) * gain, profile.gain) if has_dense else None
+    direction = Direction(
+        Source(grad, limit, roots, gains, Factored()),
+        energy,
+        total / lines,
+        _density(profile.busy / length),
+        saturated=jnp.any(squares >= limit**2, matrix.across, keepdims=True),
+    )
+    return (along, across), direction, bad
 
 
-def _sampled_mean(matrix: Matrix, grad: jax.Array, limit: jax.Array, count: jax.Array) -> jax.Array:
+def advance_any(
+    matrix: Matrix,
+    kind: Anchor,
+    arrays: Arrays,
+    grad: jax.Array,
+    scalars: Scalars,
+    noise: hashing.Noise,
+) -> tuple[Arrays, Direction, jax.Array]:
+    """The same for an anchor that needs every square."""
+    limit = kind.limit(matrix, arrays)
+    arrays = kind.update(matrix, arrays, jnp.square(clean(grad, limit)), scalars.weight, noise)
+    source = Source(grad, limit, kind.prepare(matrix, arrays), None, kind)
+    energy = sums.mean_of(jnp.square, source.direction(scalars.hyper), matrix.along)
+    busy = sums.mean_of(lambda x: jnp.abs(clean(x)), grad, matrix.across) > 0
+    density = _density(jnp.mean(busy, matrix.along, keepdims=True, dtype=jnp.float32))
+    mean_square = jnp.mean(energy, matrix.across, keepdims=True)
+    direction = Direction(source, energy, mean_square, density, jnp.zeros_like(density, bool))
+    return arrays, direction, sums.count_not_finite(grad)
+
+
+def _density(busy: jax.Array) -> jax.Array:
+    """Lines that are all idle tell nothing of the others."""
+    return jnp.where(busy > 0, busy, 1.0)
+
+
+def _mean_in_window(
+    matrix: Matrix, grad: jax.Array, limit: jax.Array, window: jax.Array
+) -> jax.Array:
     """The mean square across an eighth of the lines. The windows take turns."""
     axis = max(matrix.across, key=lambda axis: matrix.shape[axis])
-    size, width = matrix.shape[axis], -(-matrix.shape[axis] // _WINDOWS)
-    start = jnp.minimum((count - 1) % _WINDOWS * width, size - width)
-    mean = xla.mean_in_window(
+    size, width = matrix.shape[axis], -(-matrix.shape[axis] // WINDOWS)
+    start = jnp.minimum(window * width, size - width)
+    return sums.mean_in_window(
         lambda part: clean(part, limit) ** 2, grad, start, width, axis, matrix.across
     )
-    # What is silent in this window may be loud in another, above all before each has been seen.
-    unseen = jnp.maximum(1 - count / _WINDOWS, _LEAST_SAMPLED_SHARE).astype(jnp.float32)
-    return mean + unseen * jnp.mean(mean, matrix.along, keepdims=True)

@@ -2,19 +2,19 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
-from dosa_optax._state.blueprint import beside
-from dosa_optax._state.layout import Layout, Tensor
 from dosa_optax._step import bases as subspace
-from dosa_optax._step import xla
+from dosa_optax._step import hashing, xla
 from dosa_optax._step.bases import Pair, Subspace
 from dosa_optax._step.dense import Stored
+from dosa_optax._step.direction import Direction
 from dosa_optax._step.matrix import Matrix
-from dosa_optax._step.numerics import lift
+from dosa_optax._step.numerics import lift, narrow, widen
+from dosa_optax._step.scalars import Scalars
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,21 +25,41 @@ class SubspaceMomentum:
     matrix: Matrix
 
     @property
-    def identity(self) -> list[Any]:
-        return [f"rank{self.rank}"]
-
-    @property
     def bits(self) -> float:
         """For each element of the tensor."""
         rows, columns = self.matrix.rows, self.matrix.columns
         return 16 * 2 * self.rank * (rows + columns) / (rows * columns)
 
-    def slots(self, layout: Layout, tensor: Tensor) -> Stored:
-        return Stored(*(beside(tensor, (*s, 2 * self.rank), jnp.bfloat16) for s in self._sides))
+    def average(
+        self,
+        stored: Stored,
+        direction: Direction,
+        scalars: Scalars,
+        noise: hashing.Noise,
+        nesterov: bool,
+    ) -> tuple[jax.Array, Stored]:
+        """The step, and the new momentum. Nothing is rounded at random, so `noise` goes unused."""
+        clip, elements = direction.clip(scalars), direction.elements(scalars)
+        # With gains the products read the gradient itself, and the direction is never stored.
+        # They would overflow float16.
+        x = direction.source.grad
+        gains = None if x.dtype == jnp.float16 else direction.gains
+        if gains is None:
+            x = xla.finished(narrow(elements, x.dtype), scalars.step)
+            elements = widen(x)
+        old, (line, across) = self.unpack(stored).started(), gains or (1.0, 1.0)
+        sides = (line * clip, across) if self.matrix.lines_are_rows else (across, line * clip)
+        projected = self.project(x, sides, old.bases)
+        if gains is not None:
+            size = float(self.matrix.rows * self.matrix.columns)
+            norm = jnp.where(direction.saturated, -1, clip * jnp.sqrt(direction.mean_square * size))
+            projected = subspace.sane(projected, old, norm.reshape(-1, 1, 1))
+        factors, new = subspace.advance(old, projected, scalars.decay, nesterov)
+        return clip * elements + direction.damped() * self.product(factors), self.pack(new)
 
     def unpack(self, stored: Stored) -> Subspace:
-        def halves(side: jax.Array) -> list[jax.Array]:
-            flat = side.astype(jnp.float32).reshape(self.matrix.layers, -1, 2 * self.rank)
+        def halves(side: jax.Array | None) -> list[jax.Array]:
+            flat = jnp.asarray(side, jnp.float32).reshape(self.matrix.layers, -1, 2 * self.rank)
             return jnp.split(flat, 2, axis=-1)
 
         return Subspace(*zip(*map(halves, stored), strict=True))
@@ -55,7 +75,7 @@ class SubspaceMomentum:
         flat = values.reshape(self.matrix.layers, self.matrix.rows, self.matrix.columns)
         return self.pack(subspace.fitted(flat, self.unpack(empty)))
 
-    def project(self, x: jax.Array, gains: tuple[Any, ...], bases: Pair) -> Pair:
+    def project(self, x: jax.Array, gains: tuple[ArrayLike, ...], bases: Pair) -> Pair:
         """`(D V, D^T U)` for `D = x * row gains * column gains`, which is never stored."""
         matrix, layer = self.matrix, (0,) * self.matrix.stacked
         thin = self._in_tensor_axes(bases)
@@ -78,8 +98,8 @@ class SubspaceMomentum:
         return functools.reduce(jnp.add, map(jnp.multiply, *xla.computed_once(sides)))
 
     @property
-    def _sides(self) -> list[tuple[int, ...]]:
+    def sides(self) -> list[tuple[int, ...]]:
         return [self.matrix.without(a) for a in (self.matrix.column_axes, self.matrix.row_axes)]
 
     def _in_tensor_axes(self, pair: tuple[jax.Array, ...]) -> list[jax.Array]:
-        return [x.reshape(*side, -1) for x, side in zip(pair, self._sides, strict=True)]
+        return [x.reshape(*side, -1) for x, side in zip(pair, self.sides, strict=True)]

@@ -50,8 +50,13 @@ def test_with_no_candidates_the_steps_are_an_empty_pools_without_its_bytes_or_lo
     np.testing.assert_allclose(updates[-1]["a"], expected[-1]["a"], atol=1e-6)
     ours, theirs = dosa.metrics(state), dosa.metrics(unspent)
     assert 0 < theirs["pool_bytes"] <= theirs["state_bytes"] - ours["state_bytes"]
-    assert "while" in str(jax.make_jaxpr(empty.update)(grads[0], unspent))
-    assert "while" not in str(jax.make_jaxpr(none.update)(grads[0], state))
+
+    def loops(tx, state):
+        # A CPU's step also has loops that take no trip, which only keep its kernels apart.
+        exported = jax.export.export(jax.jit(tx.update), platforms=["tpu"])(grads[0], state)
+        return exported.mlir_module().count("stablehlo.while")
+
+    assert loops(empty, unspent) > 0 == loops(none, state)
 
 
 def test_a_price_keeps_out_what_gains_too_little_per_byte():

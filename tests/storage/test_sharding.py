@@ -285,7 +285,8 @@ def test_more_devices_than_stripes_warns_with_the_cost():
     state = jax.eval_shape(optimizer(P("x")).init, shapes)
     with pytest.warns(UserWarning, match=r"MiB of DOSA's state is replicated.*stripes=256"):
         dosa.state_shardings(state, mesh)
-    state = jax.eval_shape(dosa.dosa(0.1, sharding=dosa.Sharding(P("x"), stripes=256)).init, shapes)
+    tx = dosa.dosa(0.1, budget="10%", sharding=dosa.Sharding(P("x"), stripes=256))
+    state = jax.eval_shape(tx.init, shapes)
     assert "x" in dosa.state_shardings(state, mesh)[0][2].pool.spec
 
 
@@ -297,7 +298,8 @@ def test_more_devices_than_stripes_warns_with_the_cost():
     ],
     ids=["mixed specs", "a subspace"],
 )
-def test_nothing_the_size_of_a_shard_moves(specs, options):
+@pytest.mark.parametrize("path", ["cpu", "cuda"], indirect=True)
+def test_nothing_the_size_of_a_shard_moves(specs, options, path):
     mesh, tx = make_mesh({"x": 4, "y": 2}), optimizer(specs, **options)
     params = {
         name: jax.ShapeDtypeStruct(

@@ -49,10 +49,6 @@ class Reader:
         return array if dtype is None else array.astype(dtype)
 
     def header(self, stage: str) -> np.ndarray:
-        if self.peek() is not None and self.peek().shape == (2,) and self.peek()[0] == 2:
-            raise ValueError(
-                "`saved` is already in format 2. Restore it into a template from `init`."
-            )
         if not self.at_header():
             refuse(f"it has no header of format 1 where that of {stage} should be")
         return self.take("a header", 3)

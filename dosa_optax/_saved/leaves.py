@@ -1,4 +1,4 @@
-"""A saved state, in whatever form it came, as a list of arrays in format 1's order."""
+"""A saved state, in whatever form it came, as a list of arrays in its format's order."""
 
 import io
 import pickle
@@ -10,6 +10,7 @@ import numpy as np
 
 from dosa_optax._state.trees import spell
 from dosa_optax._states import is_stage
+from dosa_optax._step.layers import Tree
 
 # The fields of format 1's named tuples. A raw tree has them as keys, in no particular order.
 _RECORDS = (
@@ -28,17 +29,32 @@ _RECORDS = (
 )
 
 
-def leaves_of(saved: Any, template: Any) -> list[np.ndarray]:
-    """`template` is a fresh state. Its wrappers say how to order a raw tree's keys."""
-    if isinstance(saved, bytes):
-        saved = _unpickle(saved)
+def loaded(saved: Tree) -> Tree:
+    """A tree of arrays, from that or from the bytes of a pickle."""
+    saved = _unpickle(saved) if isinstance(saved, bytes) else saved
     try:
-        leaves = jax.tree.leaves(saved)
+        jax.tree.leaves(saved)
     except Exception as error:
         raise ValueError(f"`saved` is not a tree of arrays: {error}") from error
+    return saved
+
+
+def leaves_of(saved: Tree, template: Tree) -> list[np.ndarray]:
+    """Of format 1. `template` is a fresh state, whose wrappers order a raw tree's keys."""
+    return _ordered(saved, _following(saved, template))
+
+
+def leaves_like(saved: Tree, template: Tree) -> list[np.ndarray]:
+    """Of a state that has the structure of `template`."""
+    paths = (spell(path) for path, _ in jax.tree.leaves_with_path(template))
+    return _ordered(saved, (_descend(saved, path) for path in paths))
+
+
+def _ordered(saved: Tree, by_key: Iterator[np.ndarray]) -> list[np.ndarray]:
+    leaves = jax.tree.leaves(saved)
     is_list = isinstance(saved, list | tuple) and len(saved) == len(leaves)
     keeps_order = (is_list and jax.tree_util.all_leaves(saved)) or _has_stage_types(saved)
-    ordered = leaves if keeps_order else list(_following(saved, template))
+    ordered = leaves if keeps_order else list(by_key)
     if len(ordered) != len(leaves):
         raise ValueError(
             f"`saved` has {len(leaves)} arrays, but the wrappers of `optimizer` have a place for "
@@ -121,7 +137,7 @@ def _like_params(raw: Any, place_of: dict[str, int]) -> list[Any]:
 
 
 class _Record:
-    """Stands for any class of format 1 in a pickle. A named tuple's fields are its children."""
+    """Stands for any of our classes in a pickle. A named tuple's fields are its children."""
 
     def __new__(cls, *fields: Any) -> "_Record":
         record = super().__new__(cls)
