@@ -12,7 +12,7 @@ import pytest
 
 import dosa_optax as dosa
 from tests import checkpointed_run, saved_states
-from tests.support import normal_tree
+from tests.support import normal_tree, rms
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="bit-identical only on a CPU")
@@ -77,9 +77,19 @@ def test_a_later_format_is_refused():
         dosa.check_state((anchor._replace(header=anchor.header.at[0].set(3)), *rest))
 
 
+# Levels apart, as a share of the RMS, of each case's coarsest format: int8 momentum, the 8-bit
+# anchor's root, 16-bit `v` under bfloat16 bases, and int8 again. Two independent
+# roundings differ by 0.58 of that.
+ROUNDING = {"pool": 1 / 16, "striped": 2 ** (1 / 16) - 1, "subspace": 2**-8, "default": 1 / 16}
+
+
 @pytest.mark.parametrize("name", saved_states.OPTIONS)
 def test_format_2_still_restores_and_continues(name):
-    tx = dosa.scale_by_dosa(**saved_states.OPTIONS[name])
+    options = saved_states.OPTIONS[name]
+    if name == "default":
+        # The release scored wider momentum in any pool. One this small now has to ask for that.
+        options = options | {"promotion": dosa.Promotion(interval=2, tiers=("v16", "bfloat16"))}
+    tx = dosa.scale_by_dosa(**options)
     saved = np.load(saved_states.FOLDER / f"format-2-{name}.npz")
     grads = {key: saved[f"['grads']['{key}']"] for key in saved_states.SHAPES}
     template = {"state": jax.eval_shape(tx.init, grads)}
@@ -93,5 +103,12 @@ def test_format_2_still_restores_and_continues(name):
     updates, state = jax.jit(tx.update)(grads, state)
     np.testing.assert_allclose(state[2].record.bounds.score, saved["scores"], rtol=0.01)
     for key, update in updates.items():
-        # Another back end may round a few values the other way.
-        assert np.quantile(np.abs(update - saved[f"['updates']['{key}']"]), 0.99) < 1e-3
+        # The release rounded with other noise, so the two differ by two roundings of each format.
+        expected, allowed = (
+            saved[f"['updates']['{key}']"],
+            1e-6 if key == "bias" else ROUNDING[name],
+        )
+        assert rms(update - expected) < allowed * rms(expected)
+        assert np.sum(update * expected) == pytest.approx(
+            np.sum(expected**2), rel=allowed / 4 + 1e-3
+        )
