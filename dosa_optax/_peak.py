@@ -77,6 +77,7 @@ def peak_memory(
     has_aux: bool = False,
     max_norm: float | None = None,
     microbatches: int = 1,
+    weigh: Callable[..., Any] | None = None,
     **options: Any,
 ) -> Peaks:
     """The compiled peak of a whole training step on one device, beside AdamW's.
@@ -84,7 +85,7 @@ def peak_memory(
     It allocates nothing. The device's runtime and the data in transit need room of their own.
 
     Args:
-      loss_fn: as for `value_and_step`, like `has_aux`, `max_norm` and `microbatches`.
+      loss_fn: as for `value_and_step`, like `has_aux`, `max_norm`, `microbatches` and `weigh`.
       params: the parameters, or `jax.ShapeDtypeStruct`s of them.
       *args: the loss function's other arguments, likewise.
       memory: a size such as `"24GiB"`, for which to find the largest budget.
@@ -107,7 +108,7 @@ def peak_memory(
     def with_dosa(**changes: Any) -> Peak:
         tx = dosa(_RATE, **options | changes)
         step = value_and_step(
-            loss_fn, tx, has_aux=has_aux, max_norm=max_norm, microbatches=microbatches
+            loss_fn, tx, has_aux=has_aux, max_norm=max_norm, microbatches=microbatches, weigh=weigh
         )
         state = jax.eval_shape(tx.init, params)
         rows = step.explain(params, state, *args).rows

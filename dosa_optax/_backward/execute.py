@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from dosa_optax import _xla
-from dosa_optax._backward import microbatches, slicing
+from dosa_optax._backward import slicing
 from dosa_optax._backward.graph import Node, Scan, Value
+from dosa_optax._backward.microbatches import Batch
 from dosa_optax._backward.schedule import Backward, Loop, Schedule, Segment
 
 Arrays = dict[Value, Any]
@@ -25,10 +26,16 @@ class Execution:
     """
 
     def __init__(
-        self, backward: Backward, schedule: Schedule, each: Arrays, replaces: dict[Value, Value]
+        self,
+        backward: Backward,
+        schedule: Schedule,
+        batch: Batch,
+        each: Arrays,
+        replaces: dict[Value, Value],
     ) -> None:
         self.graph, self.terms, self.schedule = backward.graph, backward.terms, schedule
-        self.whole = {x: jnp.mean(each[x], axis=0) for x in self.terms.intersection(each)}
+        self.batch = batch
+        self.whole = {x: batch.mean(each[x]) for x in self.terms.intersection(each)}
         self.each, self.replaces, self.varying = dict(each), replaces, set(each)
         for node in backward.nodes:
             if self.varying.intersection(node.inputs):
@@ -110,7 +117,7 @@ class Execution:
         given = list(dict.fromkeys(x for node in varying for x in node.inputs if x in self.each))
         terms, kept = self._wanted([x for node in varying for x in node.outputs], inside)
 
-        def one(*arrays: Any) -> tuple[list[Any], list[Any]]:
+        def one(arrays: list[Any]) -> tuple[list[Any], list[Any]]:
             found = dict(zip(given, arrays, strict=True))
 
             def read(value: Value) -> Any:
@@ -121,7 +128,7 @@ class Execution:
             return [found[x] for x in terms], [found[x] for x in kept]
 
         arrays = [self.each[x] for x in given]
-        means, stacks = microbatches.mean_and_stack(one, arrays, [True] * len(arrays))
+        means, stacks = self.batch.mean_and_stack(one, arrays)
         self.whole |= zip(terms, means, strict=True)
         self.each |= zip(kept, stacks, strict=True)
 
@@ -200,7 +207,7 @@ class Execution:
                     array.swapaxes(0, 1) if swap else array
                 )
             if varies and value in self.terms and value not in stacks:
-                self.whole[value] = jnp.mean(array, axis=0)
+                self.whole[value] = self.batch.mean(array)
         self.done |= inside
 
     def _body(self, node: Node, layer: slicing.Layer, carries: Any) -> tuple[Any, Arrays, Arrays]:
@@ -219,12 +226,13 @@ class Execution:
         varies = [x in self.varying for x in node.inputs]
         varies[scan.constants : scan.constants + scan.carries] = [any(varies)] * scan.carries
 
-        def one(*arrays: Any) -> tuple[list[Any], Any]:
-            results = scan.body(*arrays)
+        def one(own: dict[int, Any]) -> tuple[list[Any], Any]:
+            results = scan.body(*map(own.get, range(len(arrays)), arrays))
             found = dict(zip(node.outputs, results, strict=True))
             return [found[x] for x in terms], (results[: scan.carries], [found[x] for x in kept])
 
-        means, (carries, others) = microbatches.mean_and_stack(one, arrays, varies)
+        own = {k: array for k, array in enumerate(arrays) if varies[k]}
+        means, (carries, others) = self.batch.mean_and_stack(one, own) if own else one({})
         return carries, dict(zip(terms, means, strict=True)), dict(zip(kept, others, strict=True))
 
 

@@ -17,6 +17,7 @@ from dosa_optax._backward import clipping, graph, microbatches
 from dosa_optax._backward.execute import Execution
 from dosa_optax._backward.explanation import Explanation
 from dosa_optax._backward.graph import Graph, Value
+from dosa_optax._backward.microbatches import Batch, Weigh
 from dosa_optax._backward.schedule import Backward, Schedule, dependence, schedule
 from dosa_optax._states import Stages, find, is_stage
 from dosa_optax._storage.layout import UNMARKED
@@ -34,7 +35,8 @@ class _Program(NamedTuple):
 
     backward: Backward
     schedule: Schedule
-    batch: dict[Value, jax.Array]
+    batch: Batch
+    each: dict[Value, jax.Array]
     old: Any
     results: Any
     new: Any
@@ -50,17 +52,18 @@ class Step:
     max_norm: ArrayLike | None
     microbatches: int
     stochastic_rounding: bool
+    weigh: Weigh | None
 
     def __call__(self, params: Any, state: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        batch, join = microbatches.split((args, kwargs), self.microbatches)
+        batch = self._batch(args, kwargs)
         if why := self._why_ordinary(state):
             warnings.warn(f"value_and_step takes the ordinary step: {why}.", stacklevel=2)
-            (loss, aux), new = self._ordinary(params, state, batch, join)
+            (loss, aux), new = self._ordinary(params, state, batch)
         else:
-            program = self._program(params, state, batch, join)
+            program = self._program(params, state, batch)
             _warn_of_unmarked_stacks(params, program.schedule)
             (loss, aux), new = _execute(program)
-        loss = jnp.mean(loss) if batch else loss
+        loss = batch.mean(loss if batch.stacks else loss[None])
         return (loss, aux) if self.has_aux else loss, *new
 
     def explain(self, params: Any, state: Any, /, *args: Any, **kwargs: Any) -> Explanation:
@@ -75,12 +78,15 @@ class Step:
             params, state, *rest = jax.tree.unflatten(
                 treedef, map(arrays.get, range(len(leaves)), leaves)
             )
-            batch = microbatches.split(tuple(rest), self.microbatches)
-            reasons[:] = self._program(params, state, *batch).schedule.why_whole
+            reasons[:] = self._program(params, state, self._batch(*rest)).schedule.why_whole
 
         if not any(reasons):
             jax.eval_shape(look, {k: x for k, x in enumerate(leaves) if hasattr(x, "shape")})
         return Explanation.of(params, reasons)
+
+    def _batch(self, args: Any, kwargs: Any) -> Batch:
+        batch = microbatches.split((args, kwargs), self.microbatches)
+        return batch.weighed(self.weigh) if self.weigh else batch
 
     def _why_ordinary(self, state: Any) -> str | None:
         optimizers = _optimizers(state)
@@ -95,7 +101,7 @@ class Step:
             return "a rule chooses `alpha` from all the gradients"
         return None
 
-    def _gradients(self, join: Callable[[Any], Any], params: Any, *batch: Any) -> tuple[Any, Any]:
+    def _gradients(self, join: Callable[[Any], Any], params: Any, batch: Any) -> tuple[Any, Any]:
         args, kwargs = join(batch)
         value, grads = jax.value_and_grad(self.loss_fn, has_aux=self.has_aux)(
             params, *args, **kwargs
@@ -110,9 +116,11 @@ class Step:
         count = optimizers[0].anchor.count if optimizers else loss.view(jnp.uint32)
         return _rounding.apply_at_step(params, updates, count)
 
-    def _ordinary(self, params: Any, state: Any, batch: list[Any], join: Any) -> tuple[Any, Any]:
-        one = functools.partial(self._gradients, join, params)
-        grads, results = microbatches.mean_and_stack(one, batch, [True] * len(batch))
+    def _ordinary(self, params: Any, state: Any, batch: Batch) -> tuple[Any, Any]:
+        one = functools.partial(self._gradients, batch.join, params)
+        grads, results = batch.mean_and_stack(one, batch.stacks) if batch.stacks else one([])
+        if batch.shares is not None:
+            grads = microbatches.unless_weightless(batch.shares, grads)
         if self.max_norm is not None:
             leaves, treedef = jax.tree.flatten(grads)
             leaves, norm = clipping.clip(leaves, [None] * len(leaves), self.max_norm, state)
@@ -120,11 +128,11 @@ class Step:
         updates, new_state = self.tx.update(grads, state, params)
         return results, (self._apply(params, updates, state, results[0]), new_state)
 
-    def _program(self, params: Any, state: Any, stacks: list[Any], join: Any) -> _Program:
+    def _program(self, params: Any, state: Any, batch: Batch) -> _Program:
         whole = Graph()
         params, state = old = jax.tree.map(whole.input, (params, state))
-        batch = {Value(jax.typeof(stack[0])): stack for stack in stacks}
-        grads, results = whole.add(functools.partial(self._gradients, join), params, *batch)
+        each = {Value(jax.typeof(stack[0])): stack for stack in batch.stacks}
+        grads, results = whole.add(functools.partial(self._gradients, batch.join), params, [*each])
         with _layers.marking():
             update = graph.trace(self.tx.update, grads, state, params)
         leaves, treedef = jax.tree.flatten(grads)
@@ -133,27 +141,27 @@ class Step:
         terms = [leaves[index] for index in used]
         backward = Backward(whole, jax.tree.leaves(results), [*terms, results[0]])
 
+        if batch.shares is not None:
+            terms = whole.add(microbatches.unless_weightless, whole.input(batch.shares), terms)
         if self.max_norm is not None:
             axes = {
-                x: a for loop in backward.loops(backward.later([])) for x, a in loop.axes.items()
+                x: a for loop in backward.loops(backward.later(terms)) for x, a in loop.axes.items()
             }
             pieces = [axes.get(term) for term in terms]
             with _layers.marking():
-                clipped, norm = whole.add(
+                terms, norm = whole.add(
                     lambda terms, state: clipping.clip(terms, pieces, self.max_norm, state),
                     terms,
                     state,
                 )
-            leaves = list(
-                map(dict(zip(used, clipped, strict=True)).get, range(len(leaves)), leaves)
-            )
+        leaves = list(map(dict(zip(used, terms, strict=True)).get, range(len(leaves)), leaves))
         updates, new_state = update(whole, jax.tree.unflatten(treedef, leaves), state, params)
         if self.max_norm is not None:
             new_state = whole.add(clipping.with_norm, new_state, norm)
         new = whole.add(self._apply, params, updates, state, results[0]), new_state
         flat = jax.tree.leaves
         order = schedule(backward, flat(params), gradients, flat(new[0]), flat(new))
-        return _Program(backward, order, batch, old, results, new)
+        return _Program(backward, order, batch, each, old, results, new)
 
 
 def value_and_step(
@@ -163,6 +171,7 @@ def value_and_step(
     has_aux: bool = False,
     max_norm: ArrayLike | None = None,
     microbatches: int = 1,
+    weigh: Weigh | None = None,
     stochastic_rounding: bool = True,
 ) -> Step:
     """A training step in which the gradients never all exist (our extension).
@@ -180,6 +189,8 @@ def value_and_step(
         norm, the last step's global norm)`. This step's global norm is known too late.
       microbatches: cuts every array in `args` into this many parts along its first axis, and
         averages their losses and gradients. A PRNG key is split, and `aux` comes back stacked.
+      weigh: `(*args) -> weight` of one microbatch, such as its count of labelled tokens. The
+        loss and the gradient are then weighted means, and a weight of 0 counts for nothing.
       stochastic_rounding: round 16-bit parameters at random, as `stochastic_round` does.
 
     Returns:
@@ -202,7 +213,12 @@ def value_and_step(
     if max_norm is not None:
         _checks.require_number("max_norm", max_norm, "(0, inf)")
     _checks.require_integer("microbatches", microbatches, 1)
-    return Step(loss_fn, tx, has_aux, max_norm, int(microbatches), stochastic_rounding)
+    if weigh is not None and not callable(weigh):
+        raise TypeError(
+            "`weigh` must be a function of the loss's arguments after `params`, such as "
+            f"`lambda tokens, mask: mask.sum()`; got {weigh!r}."
+        )
+    return Step(loss_fn, tx, has_aux, max_norm, int(microbatches), stochastic_rounding, weigh)
 
 
 def _optimizers(state: Any) -> list[Stages]:
@@ -244,6 +260,6 @@ def _execute(program: _Program) -> tuple[Any, Any]:
     (results, of_results), (new, of_new) = map(jax.tree.flatten, (program.results, program.new))
     pairs = zip(new, jax.tree.leaves(program.old), strict=False)
     replaces = {a: b for a, b in pairs if (a.shape, a.aval.dtype) == (b.shape, b.aval.dtype)}
-    execution = Execution(program.backward, program.schedule, program.batch, replaces)
+    execution = Execution(program.backward, program.schedule, program.batch, program.each, replaces)
     results, new = execution.run(results, new)
     return jax.tree.unflatten(of_results, results), jax.tree.unflatten(of_new, new)
