@@ -15,6 +15,8 @@ from dosa_optax._maths import hashing
 
 # Between the seeds of neighbouring tensors. `hashing.noise` uses the next few after each.
 _STRIDE = 1024
+# Momentum's seeds are derived from a tensor's index and the step. This keeps ours apart from them.
+_WEIGHTS = 0x57454947
 
 
 def apply_updates(params: optax.Params, updates: optax.Updates, key: jax.Array) -> optax.Params:
@@ -73,7 +75,7 @@ def stochastic_round(seed: int = 0) -> optax.GradientTransformation:
                 return update
             return _rounded_sum(param, update, seed) - param.astype(jnp.float32)
 
-        updates = _map(distance, params, updates, hashing.derive_seed(seed, state.count))
+        updates = _map(distance, params, updates, hashing.derive_seed(_WEIGHTS, seed, state.count))
         # It may wrap around, which only the noise sees.
         return updates, StochasticRoundState(state.count + 1)
 
@@ -82,7 +84,17 @@ def stochastic_round(seed: int = 0) -> optax.GradientTransformation:
 
 def apply_at_step(params: Any, updates: Any, count: jax.Array) -> Any:
     """What `optax.apply_updates` gives after `stochastic_round()` has counted that many steps."""
-    return _apply(params, updates, hashing.derive_seed(0, count))
+    return _apply(params, updates, hashing.derive_seed(_WEIGHTS, 0, count))
+
+
+def fingerprint(params: Any) -> jax.Array:
+    """A uint32 that changes when any 16-bit parameter does."""
+    total = jnp.uint32(0)
+    for index, param in enumerate(filter(_is_narrow, jax.tree.leaves(params))):
+        words = hashing.noise(param.shape, jnp.uint32(index * _STRIDE % 2**32))
+        bits = jax.lax.bitcast_convert_type(param, jnp.uint16).astype(jnp.uint32)
+        total += hashing.scramble(sum(words, bits)).sum(dtype=jnp.uint32)
+    return total
 
 
 def _apply(params: Any, updates: Any, seed: jax.Array) -> Any:
@@ -100,9 +112,15 @@ def _map(function: Callable[..., Any], params: Any, updates: Any, seed: jax.Arra
     indices = itertools.count()
 
     def seeded(param: Any, update: Any) -> Any:
-        return function(param, update, seed + np.uint32(next(indices) * _STRIDE % 2**32))
+        offset = np.uint32(next(indices) * _STRIDE % 2**32)
+        return update if _is_masked(param) else function(param, update, seed + offset)
 
-    return jax.tree.map(seeded, params, updates, is_leaf=lambda leaf: leaf is None)
+    # Gaps are counted, so that the groups of `optax.partition` do not share noise.
+    return jax.tree.map(seeded, params, updates, is_leaf=lambda x: x is None or _is_masked(x))
+
+
+def _is_masked(node: Any) -> bool:
+    return isinstance(node, optax.MaskedNode)
 
 
 def _is_narrow(param: Any) -> bool:
