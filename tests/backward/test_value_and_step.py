@@ -55,7 +55,7 @@ def ordinary(loss_fn, tx, **options):
 
 
 def train(step, params, state, batches=TOKENS):
-    step, losses = jax.jit(step), []
+    step, losses = step if hasattr(step, "lower") else jax.jit(step), []
     for batch in batches:
         loss, params, state = step(params, state, batch)
         losses.append(loss)
@@ -69,18 +69,23 @@ def assert_alike(ours, theirs):
     assert np.quantile(np.abs(np.concatenate(list(map(np.ravel, differences)))), 0.99) < 1e-5
 
 
+ordinary_once = functools.cache(lambda loss_fn, tx: jax.jit(ordinary(loss_fn, tx)))
+
+
 def compare(loss_fn, tx, params=PARAMS, **options):
     """The reasons that tensors step whole, and the last state."""
     step, state = dosa.value_and_step(loss_fn, tx, **options), tx.init(params)
     ours = train(step, params, state)
-    assert_alike(ours, train(ordinary(loss_fn, tx), params, state))
+    assert_alike(ours, train(ordinary_once(loss_fn, tx), params, state))
     return {row.name: row.why for row in step.explain(params, state, TOKENS[0]).rows}, ours[2]
+
+
+DECAYING = optimizer(weight_decay=0.5, mask={"embed": False, "layers": True})
 
 
 @pytest.mark.parametrize("microbatches", [1, 4])
 def test_a_scan_with_tied_weights_trains_as_the_ordinary_step_does(microbatches):
-    tx = optimizer(weight_decay=0.5, mask={"embed": False, "layers": True})
-    why, state = compare(tied_loss, tx, microbatches=microbatches)
+    why, state = compare(tied_loss, DECAYING, microbatches=microbatches)
     assert why == {
         "embed": "no scan goes through its layers",
         "layers/b": "each layer has only a vector",
@@ -94,9 +99,9 @@ def test_both_steps_leave_the_same_state():
         dosa.scale_by_dosa("40%", momentum="int4", stacked=STACKED, promotion=EVERY_OTHER_STEP),
         optax.scale(-0.01),
     )
-    _, params, state = train(ordinary(tied_loss, tx), PARAMS, tx.init(PARAMS))
+    _, params, state = train(ordinary_once(tied_loss, tx), PARAMS, tx.init(PARAMS))
     ours = jax.jit(dosa.value_and_step(tied_loss, tx))(params, state, TOKENS[0])[2]
-    theirs = jax.jit(ordinary(tied_loss, tx))(params, state, TOKENS[0])[2]
+    theirs = ordinary_once(tied_loss, tx)(params, state, TOKENS[0])[2]
     assert dosa.metrics(ours)["pages_used"] > 0
     chex.assert_trees_all_equal_shapes_and_dtypes(ours, theirs)
     for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
@@ -129,13 +134,15 @@ def test_other_ways_to_scan(through, microbatches, why):
     assert why in found if why else found is None
 
 
-@pytest.mark.parametrize("microbatches", [pytest.param(1, marks=pytest.mark.slow), 2])
+UNROLLED = functools.partial(tied_loss, through=unrolled), optimizer(stacked=None)
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
 def test_an_unrolled_model(microbatches):
     params = normal_tree(
         {"embed": (48, 64), "layers": [{"w": (64, 64), "b": (64,)}] * 2}, scale=0.2
     )
-    loss = functools.partial(tied_loss, through=unrolled)
-    _, state = compare(loss, optimizer(stacked=None), params, microbatches=microbatches)
+    _, state = compare(*UNROLLED, params, microbatches=microbatches)
     assert dosa.metrics(state)["promotions"] > 0
 
 
