@@ -3,6 +3,7 @@
 from dosa_optax import _export, diagnostics, plots, theory  # noqa: F401
 from dosa_optax._alias import dosa, scale_by_dosa
 from dosa_optax._backward.cross_entropy import chunked_cross_entropy
+from dosa_optax._backward.stacks import find_stacked
 from dosa_optax._backward.step import value_and_step
 from dosa_optax._calibrate import calibrate
 from dosa_optax._choose import choose_clipping, choose_rule, choose_step_size
@@ -40,6 +41,7 @@ __all__ = [
     "diagnostics",
     "dosa",
     "factored_anchor",
+    "find_stacked",
     "lcb_select",
     "metrics",
     "migrate",

@@ -1,9 +1,11 @@
 """Eight devices of each accelerator, as descriptions that a compiler accepts."""
 
 import functools
+import importlib.metadata
 import os
 from typing import Any, Literal
 
+import jax
 from jax.experimental import topologies
 
 Target = Literal["h100", "v5e"]
@@ -40,11 +42,31 @@ def devices(target: Target) -> list[Any]:
     try:
         if target == "v5e":
             return topologies.get_topology_desc("v5e:2x4", "tpu").devices
-        return topologies.get_topology_desc(
-            platform="cuda", target_config=_H100, topology="1x1x8"
-        ).devices
+        try:
+            return _h100s()
+        except NotImplementedError:
+            _load_the_cuda_compiler()
+            return _h100s()
     except RuntimeError as error:
         extra = "tpu-compiler" if target == "v5e" else "gpu-compiler"
         raise RuntimeError(
             f"`accelerator={target!r}` needs its compiler. Install dosa-optax's `{extra}` extra."
         ) from error
+
+
+def _h100s() -> list[Any]:
+    topology = topologies.get_topology_desc(platform="cuda", target_config=_H100, topology="1x1x8")
+    return topology.devices
+
+
+def _load_the_cuda_compiler() -> None:
+    """Without CUDA's runtime, JAX's plugin loads only if it is told that no card is wanted."""
+    # This settles the back ends, so that JAX does not go on to look for a card.
+    platform, before = jax.default_backend(), jax.config.values["jax_platforms"]
+    jax.config.update("jax_platforms", platform)
+    try:
+        for plugin in importlib.metadata.entry_points(group="jax_plugins"):
+            if "cuda" in plugin.name:
+                plugin.load().initialize()
+    finally:
+        jax.config.update("jax_platforms", before)

@@ -49,9 +49,14 @@ def _clip_pieces(
 ) -> tuple[jax.Array, jax.Array]:
     """What is not finite adds nothing to a norm, and stays as it is for DOSA to count."""
     max_norm, last = shared
-    squares = jnp.square(clean(pieces))
+    squares = _squares(pieces)
     if pieces.ndim > 1 and pieces.size:
-        mean = _xla.mean_of(lambda x: clean(x) ** 2, pieces, tuple(range(1, pieces.ndim)))
+        mean = _xla.mean_of(_squares, pieces, tuple(range(1, pieces.ndim)))
         squares = mean * float(pieces[0].size)
     factor = max_norm / jnp.maximum(jnp.maximum(max_norm, last), jnp.sqrt(squares))
-    return (widen(pieces) * factor).astype(pieces.dtype), squares.sum()
+    wide = pieces if jnp.iscomplexobj(pieces) else widen(pieces)
+    return (wide * factor).astype(pieces.dtype), squares.sum()
+
+
+def _squares(x: jax.Array) -> jax.Array:
+    return _squares(x.real) + _squares(x.imag) if jnp.iscomplexobj(x) else clean(x) ** 2

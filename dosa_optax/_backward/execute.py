@@ -9,9 +9,10 @@ import jax.numpy as jnp
 
 from dosa_optax import _xla
 from dosa_optax._backward import slicing
+from dosa_optax._backward.backward_pass import Backward, Loop
 from dosa_optax._backward.graph import Node, Scan, Value
 from dosa_optax._backward.microbatches import Batch
-from dosa_optax._backward.schedule import Backward, Loop, Schedule, Segment
+from dosa_optax._backward.schedule import Schedule, Segment
 
 Arrays = dict[Value, Any]
 
@@ -34,23 +35,20 @@ class Execution:
         replaces: dict[Value, Value],
     ) -> None:
         self.graph, self.terms, self.schedule = backward.graph, backward.terms, schedule
-        self.batch = batch
+        self.backward, self.batch = backward, batch
         self.whole = {x: batch.mean(each[x]) for x in self.terms.intersection(each)}
-        self.each, self.replaces, self.varying = dict(each), replaces, set(each)
-        for node in backward.nodes:
-            if self.varying.intersection(node.inputs):
-                self.varying.update(node.outputs)
+        self.each, self.replaces, self.varying = dict(each), replaces, backward.varying
         self.readers: dict[Value, set[Node | None]] = collections.defaultdict(set)
         for node in backward.nodes + schedule.later:
             for value in node.inputs:
                 self.readers[value].add(node)
-        self.in_backward, self.done = backward.members, set(backward.members)
+        self.done, self.moved = set(backward.members), set[Node]()
 
-    def run(self, results: list[Value], outputs: list[Value]) -> tuple[list[Any], list[Any]]:
+    def run(self, results: list[Value], outputs: list[Value]) -> list[jax.Array]:
         """`results` are the loss function's, and come stacked if there are microbatches."""
         for value in results + outputs:
             self.readers[value].add(None)
-        self.results, segments = set(results), self.schedule.segments
+        segments = self.schedule.segments
         for segment, following in zip(segments, [*segments[1:], None], strict=False):
             if segment.loop:
                 self._loop(segment.loop)
@@ -60,22 +58,20 @@ class Execution:
             if following and segment.steps:
                 self._hold_back(following, segment.steps)
         self._finish(self.schedule.later)
-        count = next(map(len, self.each.values()), None)
-        return [self._stacked(x, count) for x in results], list(map(self.read, outputs))
+        return [self._stacked(x, bool(self.varying)) for x in results] + [*map(self.read, outputs)]
 
     def read(self, value: Value) -> Any:
         value = self.graph.pooled.get(value, value)
         return self.whole[value] if value.node else self.whole.get(value, value.array)
 
-    def _stacked(self, value: Value, count: int | None) -> Any:
+    def _stacked(self, value: Value, varies: bool) -> Any:
         if value in self.varying:
             return self.each[value]
-        return jax.lax.broadcast(self.read(value), [count] if count else [])
+        return jax.lax.broadcast(self.read(value), [self.batch.count] if varies else [])
 
     def _finish(self, nodes: Iterable[Node]) -> None:
         """Runs later nodes whole, after those that they need."""
-        wanted = [value for node in nodes for value in node.outputs]
-        for node in self.graph.ancestors(wanted, self.done):
+        for node in self.graph.including(list(nodes), short_of=self.done):
             self._store(self.whole, node, node.run(list(map(self.read, node.inputs))))
             self.done.add(node)
 
@@ -88,7 +84,8 @@ class Execution:
         made = (x for node in steps for x in node.outputs if x not in self.graph.pooled)
         results = [x for x in made if self.readers[x] - inside]
         read = dict.fromkeys(x for node in following.nodes for x in node.inputs if x.node)
-        waiting = [x for x in read if x.shape and not self._is_view(x)]
+        waiting = [x for x in read if x.shape and not x.is_ref and not self._is_view(x)]
+        waiting = [x for x in waiting if x not in self.schedule.offloaded]
         places = [(self.whole, x) for x in results]
         places += [(self.each if x in self.varying else self.whole, x) for x in waiting]
         places = [(arrays, x) for arrays, x in places if x in arrays]
@@ -97,17 +94,13 @@ class Execution:
             arrays[value] = array
 
     def _is_view(self, value: Value) -> bool:
-        """Whether it is a cheap function of inputs and constants, as a transposed stack is."""
-        node = value.node
-        if node is None or value in self.varying or node.call:
-            return node is None and value not in self.varying
-        if node not in self.in_backward:
-            return True
-        cheap = bool(value.shape) and slicing.input_axes(node, 0) is not None
-        return cheap and all(not x.shape or self._is_view(x) for x in node.inputs)
+        """Whether a layer of it may be computed again. A loop does not keep its nodes' inputs."""
+        if value.node is None or value.node in self.backward.members:
+            return self.backward.is_view(value)
+        return not value.node.call and value.node not in self.moved
 
     def _segment(self, nodes: list[Node]) -> None:
-        varying = [node for node in nodes if self.varying.intersection(node.inputs)]
+        varying = [node for node in nodes if node in self.backward.repeated]
         inside = set(varying)
         for node in (node for node in nodes if node not in inside):
             self._store(self.whole, node, self._run(node, self.read))
@@ -125,6 +118,8 @@ class Execution:
 
             for node in varying:
                 self._store(found, node, self._run(node, read))
+            for value in (x for x in kept if x in self.schedule.offloaded):
+                found[value] = jax.device_put(found[value], jax.memory.Space.Host)
             return [found[x] for x in terms], [found[x] for x in kept]
 
         arrays = [self.each[x] for x in given]
@@ -134,8 +129,8 @@ class Execution:
 
     def _wanted(self, made: list[Value], inside: set[Node]) -> tuple[list[Value], list[Value]]:
         """The gradients' terms among `made`, and what the rest of the backward pass reads."""
-        outside = self.in_backward - inside
-        kept = [x for x in made if x in self.results or self.readers[x] & outside]
+        outside = self.backward.members - inside
+        kept = [x for x in made if x in self.backward.results or self.readers[x] & outside]
         return [x for x in made if x in self.terms], kept
 
     def _run(self, node: Node, read: Callable[[Value], Any]) -> list[Any]:
@@ -146,7 +141,7 @@ class Execution:
         constants, carries, stacks = scan.inputs(node.inputs)
 
         def trip(carries: list[Any], index: jax.Array) -> tuple[list[Any], list[Any]]:
-            layer = slicing.Layer(index, read, self._is_view)
+            layer = slicing.Layer(index, scan.length, read, self._is_view)
             slices = (layer.of(x, 0)[0] for x in stacks)
             results = scan.body(*map(read, constants), *carries, *slices)
             return results[: scan.carries], results[scan.carries :]
@@ -156,8 +151,8 @@ class Execution:
 
     def _loop(self, loop: Loop) -> None:
         """Weights and state ride in the carry. Scanned and also written, they would exist twice."""
-        node, scan, inside = loop.scan, Scan.of(loop.scan), set(loop.nodes)
-        needs = [x for each in loop.nodes for x in each.inputs if x not in loop.axes]
+        node, scan, inside = loop.scan, Scan.of(loop.scan), {*loop.nodes, *loop.totals}
+        needs = [x for each in inside for x in each.inputs if x not in loop.axes]
         self._finish(x.node for x in needs if x.node)
         made = [x for each in loop.nodes for x in each.outputs]
         pools = list(dict.fromkeys(self.graph.pooled[x] for x in made if x in self.graph.pooled))
@@ -171,13 +166,10 @@ class Execution:
         def trip(carry: Any, index: jax.Array) -> tuple[Any, Any]:
             held = dict(zip(carried, carry[1], strict=True))
             layer = slicing.Layer(
-                index, lambda x: held[x] if x in pools else self.read(x), self._is_view
+                index, scan.length, lambda x: held[x] if x in pools else self.read(x), self._is_view
             )
             places = [(self.replaces[x], loop.axes[x]) for x in rewritten]
-            slices = _xla.read_first(
-                lambda: [jax.lax.dynamic_slice_in_dim(held[x], index, 1, a) for x, a in places],
-                index,
-            )
+            slices = _xla.read_first(lambda: [layer.cut(held[x], a) for x, a in places], index)
             layer.known |= zip(places, slices, strict=True)
             carries, means, kept = self._body(node, layer, carry[0])
             layer.known |= {(x, 0): mean[None] for x, mean in means.items()}
@@ -187,19 +179,24 @@ class Execution:
                         held[self.graph.pooled[value]] = array
             for value in rewritten:
                 old, axis = self.replaces[value], loop.axes[value]
-                new = layer.of(value, axis)
-                held[old] = jax.lax.dynamic_update_slice_in_dim(held[old], new, index, axis)
+                held[old] = layer.put(held[old], layer.of(value, axis), axis)
             parts = [_on_this_mesh(layer.known[x, loop.axes.get(x, 0)]) for x in emitted]
-            return (carries, list(held.values())), (parts, [kept.get(x) for x in stacks])
+            totals = [
+                each.run([layer.of(x, axis) for x in each.inputs], index)[0]
+                for each, axis in loop.totals.items()
+            ]
+            return (carries, list(held.values())), (parts, totals, [kept.get(x) for x in stacks])
 
-        varies = bool(self.varying.intersection(node.inputs))
-        count = len(next(iter(self.each.values()))) if varies else None
-        carries = [self._stacked(x, count) for x in scan.inputs(node.inputs)[1]]
-        (carries, held), (parts, kept) = scan.again(trip, (carries, list(map(self.read, carried))))
+        varies = node in self.backward.repeated
+        carries = [self._stacked(x, varies) for x in scan.inputs(node.inputs)[1]]
+        first = carries, [_placed(self.read(x)) for x in carried]
+        (carries, held), (parts, totals, kept) = scan.again(trip, first)
 
         self.whole |= zip(rewritten + pools, held, strict=True)
         for value, part in zip(emitted, parts, strict=True):
             self.whole[value] = _joined(part, value, loop.axes.get(value, 0))
+        for each, part in zip(loop.totals, totals, strict=True):
+            self.whole[each.outputs[0]] = slicing.total(each, part)
         for value, array in zip(node.outputs, carries + kept, strict=True):
             if array is not None:
                 swap = varies and value in stacks
@@ -209,6 +206,7 @@ class Execution:
             if varies and value in self.terms and value not in stacks:
                 self.whole[value] = self.batch.mean(array)
         self.done |= inside
+        self.moved |= inside
 
     def _body(self, node: Node, layer: slicing.Layer, carries: Any) -> tuple[Any, Arrays, Arrays]:
         """One layer's backward pass: its carries, its gradients' terms, and its other results."""
@@ -216,24 +214,43 @@ class Execution:
         constants, _, stacks = scan.inputs(node.inputs)
         terms, kept = self._wanted(node.outputs[scan.carries :], {node})
 
-        def layer_of(value: Value) -> Any:
-            if value in self.varying:
-                return jax.lax.dynamic_index_in_dim(self.each[value], layer.index, 1, False)
-            return layer.of(value, 0)[0]
+        inputs = [*constants, *node.outputs[: scan.carries], *stacks]
+        shared = [None if x in self.varying else self.read(x) for x in constants] + carries
+        shared += [None if x in self.varying else layer.of(x, 0)[0] for x in stacks]
+        repeated = node in self.backward.repeated
 
-        arrays = [self.each[x] if x in self.varying else self.read(x) for x in constants]
-        arrays += [*carries, *map(layer_of, stacks)]
-        varies = [x in self.varying for x in node.inputs]
-        varies[scan.constants : scan.constants + scan.carries] = [any(varies)] * scan.carries
-
-        def one(own: dict[int, Any]) -> tuple[list[Any], Any]:
-            results = scan.body(*map(own.get, range(len(arrays)), arrays))
+        def one(own: tuple[jax.Array | None, list[Any]]) -> tuple[list[Any], Any]:
+            arrays = [*shared[: scan.constants], *own[1], *shared[scan.constants + scan.carries :]]
+            for place, value in enumerate(inputs):
+                if arrays[place] is None:
+                    at = (own[0],) if place < scan.constants else (own[0], layer.index)
+                    arrays[place] = _entry(self.each[value], at, value in self.schedule.offloaded)
+            results = scan.body(*arrays)
             found = dict(zip(node.outputs, results, strict=True))
             return [found[x] for x in terms], (results[: scan.carries], [found[x] for x in kept])
 
-        own = {k: array for k, array in enumerate(arrays) if varies[k]}
-        means, (carries, others) = self.batch.mean_and_stack(one, own) if own else one({})
+        if repeated:
+            microbatches = jnp.arange(self.batch.count), carries
+            means, (carries, others) = self.batch.mean_and_stack(one, microbatches)
+        else:
+            means, (carries, others) = one((None, carries))
         return carries, dict(zip(terms, means, strict=True)), dict(zip(kept, others, strict=True))
+
+
+def _entry(stack: jax.Array, indices: tuple[Any, ...], is_on_host: bool) -> jax.Array:
+    """`stack[indices]` as a single slice, so that only that much is copied to the device."""
+    shape = stack.shape[len(indices) :]
+    starts = [*indices, *[jnp.zeros_like(indices[0])] * len(shape)]
+    sizes = (1,) * len(indices) + shape
+    part = jax.lax.dynamic_slice(stack, starts, sizes, allow_negative_indices=False)
+    part = jax.device_put(part, jax.memory.Space.Device) if is_on_host else part
+    return part.squeeze(tuple(range(len(indices))))
+
+
+def _placed(x: jax.Array) -> jax.Array:
+    """Under an Explicit mesh, an array that is on none cannot take a layer that is."""
+    lacks_one = jax.typeof(x).sharding.mesh.empty and jax.sharding.get_abstract_mesh().explicit_axes
+    return jax.sharding.reshard(x, jax.P()) if lacks_one else x
 
 
 def _on_this_mesh(x: jax.Array) -> jax.Array:

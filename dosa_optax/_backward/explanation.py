@@ -6,19 +6,29 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from dosa_optax._backward.schedule import FROZEN
+from dosa_optax._backward.schedule import FROZEN, Placement
 from dosa_optax._storage.budget import format_bytes
 from dosa_optax._storage.trees import named_leaves
 from dosa_optax._tables import format_table
 
+_STEPS = {None: "a layer at a time", FROZEN: "never: frozen"}
+_SHARED = "a layer at a time, but another use of it gives a whole gradient"
+
 
 class Row(NamedTuple):
-    """One tensor. If it does not step `by_layer`, its whole gradient exists, and `why` says why."""
+    """One tensor.
+
+    Attributes:
+      why: the reason that it does not step `by_layer`.
+      whole: whether an array of its gradient's size exists. A stack that is scanned twice steps by
+        layer in one scan, but keeps the other's term of its gradient until then.
+    """
 
     name: str
     nbytes: int
     by_layer: bool
     why: str | None
+    whole: bool
 
 
 class Explanation(str):
@@ -30,20 +40,22 @@ class Explanation(str):
         return str(self)
 
     @classmethod
-    def of(cls, params: Any, reasons: list[str | None]) -> "Explanation":
+    def of(cls, params: Any, placements: list[Placement]) -> "Explanation":
         rows, groups = [], collections.defaultdict(list)
-        for leaf, why in zip(named_leaves(params), reasons, strict=True):
+        for leaf, (why, _, shared) in zip(named_leaves(params), placements, strict=True):
             nbytes = math.prod(jnp.shape(leaf.value)) * jnp.result_type(leaf.value).itemsize
-            rows.append(Row(leaf.name, nbytes, why is None, why))
-            groups[why].append(rows[-1])
+            rows.append(
+                Row(leaf.name, nbytes, why is None, why, shared or why not in (None, FROZEN))
+            )
+            groups[_SHARED if shared else _STEPS.get(why, f"whole: {why}")].append(rows[-1])
         cells = [
             [
-                {None: "a layer at a time", FROZEN: "never: frozen"}.get(why, f"whole: {why}"),
+                steps,
                 str(len(group)),
                 format_bytes(sum(row.nbytes for row in group)),
                 max(group, key=lambda row: row.nbytes).name,
             ]
-            for why, group in groups.items()
+            for steps, group in groups.items()
         ]
         text = cls(format_table(["steps", "tensors", "bytes", "the largest"], cells))
         text.rows = tuple(rows)

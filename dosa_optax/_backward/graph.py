@@ -1,8 +1,9 @@
-"""Jaxprs as one flat graph. No other module knows how JAX lays them out."""
+"""Jaxprs as one flat graph."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Container, Iterable, Sequence
+import math
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +29,26 @@ class Value:
     @property
     def shape(self) -> tuple[int, ...]:
         return getattr(self.aval, "shape", ())
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.aval.dtype.itemsize if hasattr(self.aval, "dtype") else 0
+
+    @property
+    def is_floating(self) -> bool:
+        return jnp.issubdtype(self.aval.dtype, jnp.floating)
+
+    @property
+    def is_ref(self) -> bool:
+        return hasattr(self.aval, "inner_aval")
+
+    def is_sharded_along(self, axis: int) -> bool:
+        """Only an Explicit mesh says so."""
+        return self.aval.sharding.spec[axis] is not None
 
 
 @dataclasses.dataclass(eq=False)
@@ -71,6 +92,12 @@ class Node:
     def has_effects(self) -> bool:
         return bool(self._equation.effects)
 
+    @property
+    def channels(self) -> set[Hashable]:
+        """Its `Ref`s and ordered effects. Nodes that share one must keep their order."""
+        ordered = {x for x in self._equation.effects if type(x).__name__.startswith("Ordered")}
+        return ordered | {x for x in self.inputs + self.outputs if x.is_ref}
+
     def run(
         self, arrays: Sequence[Any], layer: jax.Array | None = None, **changes: Any
     ) -> list[Any]:
@@ -106,10 +133,12 @@ class Scan(NamedTuple):
     reverse: bool
     constants: int
     carries: int
+    unroll: int | bool
 
     def again(self, trip: Callable[[Any, jax.Array], Any], carry: Any) -> Any:
         """A scan over the same layers in the same order, which `trip` gets by index."""
-        return jax.lax.scan(trip, carry, jnp.arange(self.length), reverse=self.reverse)
+        indices = jnp.arange(self.length)
+        return jax.lax.scan(trip, carry, indices, reverse=self.reverse, unroll=self.unroll)
 
     def inputs(self, inputs: Sequence[Any]) -> tuple[Any, Any, Any]:
         stacks = self.constants + self.carries
@@ -127,8 +156,8 @@ class Scan(NamedTuple):
 
         carries = unstacked(node.outputs, closed.out_avals)
         constants = unstacked(node.inputs, closed.in_avals) - carries
-        length, reverse = node.params["length"], node.params["reverse"]
-        return cls(core.jaxpr_as_fun(closed), length, reverse, constants, carries)
+        length, reverse, unroll = (node.params[key] for key in ("length", "reverse", "unroll"))
+        return cls(core.jaxpr_as_fun(closed), length, reverse, constants, carries, unroll)
 
 
 class Graph:
@@ -160,8 +189,10 @@ class Graph:
             sites = (*around, equation.source_info.traceback)
             if name in _REMATS and _hides_a_scan(equation):
                 results = self.inline(_body(equation), self._recomputed(operands), sites)
-            elif name in _CALLS:
+            elif name in _CALLS and _can_inline(equation):
+                operands = self._constrained(operands, equation.params.get("in_shardings"))
                 results = self.inline(_body(equation), operands, sites)
+                results = self._constrained(results, equation.params.get("out_shardings"))
             else:
                 results = self._append(_alone(equation, jaxpr), sites, operands)
             known |= zip(equation.outvars, results, strict=True)
@@ -176,6 +207,27 @@ class Graph:
                 found.add(value.node)
                 waiting += value.node.inputs
         return sorted(found, key=lambda node: node.index)
+
+    def with_effects(self, values: list[Value]) -> list[Node]:
+        """The nodes that have effects, and those that they or these values need, in order."""
+        return self.including([node for node in self.nodes if node.has_effects], values)
+
+    def including(
+        self, nodes: list[Node], values: Iterable[Value] = (), short_of: Container[Node] = ()
+    ) -> list[Node]:
+        nodes = [node for node in nodes if node not in short_of]
+        needed = self.ancestors([*values, *(x for node in nodes for x in node.inputs)], short_of)
+        return sorted({*nodes, *needed}, key=lambda node: node.index)
+
+    def _constrained(self, values: list[Value], shardings: Sequence[Any] | None) -> list[Value]:
+        """What a `jit` asks of its arguments or results, as equations that outlive it."""
+
+        def constrained(value: Value, sharding: Any) -> Value:
+            if not isinstance(sharding, jax.NamedSharding):
+                return value
+            return self.add(lambda x: jax.lax.with_sharding_constraint(x, sharding), value)
+
+        return list(map(constrained, values, shardings)) if shardings else values
 
     def _append(self, jaxpr: Any, sites: Any, inputs: list[Value]) -> list[Value]:
         node = Node(len(self.nodes), jaxpr, sites, inputs)
@@ -219,7 +271,7 @@ def jaxprs_are_known() -> bool:
         jax.eval_shape(grad.node.run, _avals(grad.node.inputs))
     except (AttributeError, KeyError, StopIteration, TypeError, ValueError):
         return False
-    return scan[1:] == (3, True, 0, 1)
+    return scan[1:] == (3, True, 0, 1, 1)
 
 
 def _avals(values: Any) -> Any:
@@ -228,6 +280,20 @@ def _avals(values: Any) -> Any:
 
 def _body(equation: Any) -> Any:
     return next(equation.params[key] for key in _BODIES if key in equation.params)
+
+
+def _can_inline(equation: Any) -> bool:
+    """Whether sharding constraints can say all that a `jit` asks for."""
+
+    def is_plain(sharding: Any) -> bool:
+        if not isinstance(sharding, jax.NamedSharding):
+            return not isinstance(sharding, jax.sharding.Sharding)
+        return not sharding.mesh.explicit_axes and sharding.memory_kind != "pinned_host"
+
+    params = equation.params
+    layouts = (*params.get("in_layouts", ()), *params.get("out_layouts", ()))
+    shardings = (*params.get("in_shardings", ()), *params.get("out_shardings", ()))
+    return not any(layouts) and all(map(is_plain, shardings))
 
 
 def _hides_a_scan(equation: Any) -> bool:

@@ -9,7 +9,9 @@ import numpy as np
 from jax.interpreters import ad
 from jax.typing import ArrayLike
 
-Tree = Any
+from dosa_optax._backward.arguments import Tree
+from dosa_optax._storage.boxes import is_box
+
 Arguments = tuple[tuple[Tree, ...], dict[str, Tree]]
 Weigh = Callable[..., ArrayLike]
 
@@ -65,48 +67,90 @@ class Batch(NamedTuple):
             return jax.tree.map(lambda x, term: x + _share(term, share), totals, terms), others
 
         def zeros(aval: Any) -> jax.Array:
-            return ad.zeros_like_aval(aval).astype(jnp.promote_types(aval.dtype, jnp.float32))
+            wide = jnp.promote_types(aval.dtype, jnp.float32)
+            return own_zeros(ad.zeros_like_aval(aval).astype(wide))
 
         inputs, divisor = (stacks, self.shares), self.count if self.shares is None else 1
         totals, others = jax.lax.scan(add, jax.tree.map(zeros, shapes), inputs, self.count)
         return jax.tree.map(lambda x, a: (x / divisor).astype(a.dtype), totals, shapes), others
 
 
-def unless_weightless(shares: jax.Array, tree: Tree) -> Tree:
-    """Zeros if no microbatch has any weight, and otherwise `tree`."""
-    counts = jnp.any(shares != 0)
-    return jax.tree.map(lambda x: jnp.where(counts, x, jnp.zeros_like(x)), tree)
+def own_zeros(like: jax.Array) -> jax.Array:
+    """XLA shares plain zeros among their uses, and stores an extra copy if a loop is one."""
+    return jnp.zeros_like(like) + jax.lax.optimization_barrier(jnp.zeros((), like.dtype))
 
 
-def split(arguments: Arguments, count: int) -> Batch:
-    """Example `i` goes to microbatch `i % count`, so that each stays spread over all devices."""
+def unless_weightless(
+    shares: jax.Array, grads: list[jax.Array], axes: list[int | None]
+) -> list[jax.Array]:
+    """Zeros if no microbatch has any weight. `axes` is None for a gradient that exists whole."""
+    # Where `total` is chosen it is zero, but not one that XLA can share: see `own_zeros`.
+    total = shares.sum()
+    grads = [jnp.where(total != 0, grad, total.astype(grad.dtype)) for grad in grads]
+    # Alone, the choice is made in place. Fused with a reader, it would be stored as a copy.
+    fence = jax.lax.optimization_barrier
+    return [fence(grad) if axis is None else grad for grad, axis in zip(grads, axes, strict=True)]
+
+
+def split(arguments: Arguments, count: int, accepts: Callable[[Batch], bool]) -> Batch:
+    """Example `i` goes to microbatch `i % count`, so that each stays spread over all devices.
+
+    Args:
+      accepts: whether the loss can be traced on such microbatches.
+    """
     paths, treedef = jax.tree.flatten_with_path(arguments)
-    stacks, size = {}, None
-    for index, (path, leaf) in enumerate(paths):
-        if count == 1 or not isinstance(leaf, jax.Array | np.ndarray):
-            continue
-        if leaf.ndim:
-            size = len(leaf) if size is None else size
-            if len(leaf) != size or size % count or not size:
-                raise ValueError(
-                    f"`microbatches={count}` cuts every array in the loss's arguments along its "
-                    f"first axis, which must be one multiple of {count} in all. That at "
-                    f"{jax.tree_util.keystr(path[1:])} has shape {leaf.shape}. Change the batch "
-                    "size, or close over an array that is no part of the batch."
-                )
-            stacks[index] = jnp.reshape(leaf, (-1, count, *leaf.shape[1:])).swapaxes(0, 1)
-        elif jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-            stacks[index] = jax.random.split(leaf, count)
-    if count > 1 and size is None:
+    leaves = [leaf for _, leaf in paths]
+
+    def batch(stacks: dict[int, jax.Array]) -> Batch:
+        def join(arrays: Sequence[Any]) -> Arguments:
+            own = dict(zip(stacks, arrays, strict=True))
+            return jax.tree.unflatten(treedef, map(own.get, range(len(leaves)), leaves))
+
+        return Batch(count, list(stacks.values()), join)
+
+    if count == 1:
+        return batch({})
+    arrays = {k: x for k, x in enumerate(leaves) if isinstance(x, jax.Array | np.ndarray)}
+    nodes = jax.tree.leaves(arguments, is_leaf=is_box)
+    is_state = [is_box(node) for node in nodes for _ in jax.tree.leaves(node)]
+    cuttable = {k: x for k, x in arrays.items() if x.ndim and not is_state[k]}
+    if not cuttable:
         raise ValueError(f"`microbatches={count}` needs a batch. Pass it to the step as an array.")
+    size = len(min(cuttable.values(), key=_may_be_key))
 
-    def join(arrays: Sequence[Any]) -> Arguments:
-        own = dict(zip(stacks, arrays, strict=True))
-        return jax.tree.unflatten(
-            treedef, (own.get(index, leaf) for index, (_, leaf) in enumerate(paths))
-        )
+    stacks = {}
+    for index, array in arrays.items():
+        if index in cuttable and len(array) == size and size and not size % count:
+            stacks[index] = jnp.reshape(array, (-1, count, *array.shape[1:])).swapaxes(0, 1)
+        elif _may_be_key(array):
+            stacks[index] = _split_keys(array, count)
+        elif index in cuttable:
+            raise ValueError(
+                f"`microbatches={count}` cuts every array in the loss's arguments along its first "
+                f"axis, which must be one multiple of {count} in all. That at "
+                f"{jax.tree_util.keystr(paths[index][0][1:])} has shape {array.shape}. Change the "
+                "batch size, or let the loss close over an array that is no part of the batch. If "
+                "it changes between steps, call value_and_step inside your jitted function."
+            )
+    # In a batch of two, only the loss can tell a `PRNGKey` from two uint32 labels.
+    doubtful = [k for k, x in cuttable.items() if _may_be_raw_key(x) and len(x) == size]
+    if doubtful and not accepts(batch(stacks)):
+        stacks |= {k: _split_keys(arrays[k], count) for k in doubtful}
+    return batch(stacks)
 
-    return Batch(count, list(stacks.values()), join)
+
+def _may_be_raw_key(array: jax.Array | np.ndarray) -> bool:
+    return array.dtype == np.uint32 and array.shape == jax.eval_shape(jax.random.PRNGKey, 0).shape
+
+
+def _may_be_key(array: jax.Array | np.ndarray) -> bool:
+    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key) or _may_be_raw_key(array)
+
+
+def _split_keys(keys: jax.Array | np.ndarray, count: int) -> jax.Array:
+    if not keys.ndim or _may_be_raw_key(keys):
+        return jax.random.split(keys, count)
+    return jax.vmap(lambda keys: _split_keys(keys, count), out_axes=1)(keys)
 
 
 def _share(term: jax.Array, share: jax.Array | None) -> jax.Array:

@@ -1,111 +1,19 @@
 """Deciding when each tensor steps: a layer at a time inside a scan, or whole after a segment."""
 
 import collections
-import dataclasses
 import functools
 import math
 import operator
 from collections.abc import Iterable
 from typing import NamedTuple
 
-import jax.numpy as jnp
-
-from dosa_optax._backward import slicing
+from dosa_optax._backward.backward_pass import Backward, Loop
 from dosa_optax._backward.graph import Graph, Node, Scan, Value
 
-# They turn terms into a gradient, and commute with a mean over microbatches.
-_LINEAR = frozenset(
-    "add_any convert_element_type copy name reshape reshard sharding_constraint transpose".split()  # noqa: SIM905
-)
-_ALL = -1
 FROZEN, UNSCANNED = "frozen", "no scan goes through its layers"
-
-
-def dependence(nodes: Iterable[Node], graph: Graph, gradients: list[Value]) -> dict[Value, int]:
-    """For each value that depends on gradients, a set of bits that says on which."""
-    bits: dict[Value, int] = collections.defaultdict(int)
-    for index, gradient in enumerate(gradients):
-        bits[gradient] |= 1 << index
-    for node in nodes:
-        if found := functools.reduce(operator.or_, (bits[x] for x in node.inputs), 0):
-            for value in node.outputs:
-                bits[value] |= _ALL if value in graph.pooled else found
-    return bits
-
-
-@dataclasses.dataclass
-class Loop:
-    """A scan of the backward pass, and the later nodes that move into it.
-
-    Attributes:
-      nodes: each with the axis that counts layers in its results.
-      axes: that axis, for each value that exists one layer at a time.
-      stopped: the nodes that read such values but cannot move.
-    """
-
-    scan: Node
-    nodes: dict[Node, int]
-    axes: dict[Value, int]
-    stopped: list[Node]
-
-
-class Backward:
-    """The nodes of `value_and_grad`. Its *tail* only adds up and reshapes gradients' terms."""
-
-    def __init__(self, graph: Graph, results: list[Value], gradients: list[Value]) -> None:
-        effects = [node for node in graph.nodes if node.has_effects]
-        needed = [*results, *gradients, *(x for node in effects for x in node.inputs)]
-        nodes = sorted({*graph.ancestors(needed), *effects}, key=lambda node: node.index)
-        self.graph, self.end = graph, len(graph.nodes)
-        self.nodes: list[Node] = []
-        self.terms, read = set(gradients), set(results)
-        for node in reversed(nodes):
-            linear = node.name in _LINEAR and jnp.issubdtype(node.inputs[0].aval.dtype, jnp.inexact)
-            if linear and node.outputs[0] not in read:
-                self.terms.update(node.inputs)
-            else:
-                read.update(node.inputs)
-                self.nodes.append(node)
-        self.nodes.reverse()
-        self._tail = sorted(set(nodes) - set(self.nodes), key=lambda node: node.index)
-        self._private = self.terms - read
-        self.members = set(self.nodes)
-        self.last_read = {x: node.index for node in self.nodes for x in node.inputs}
-
-    def later(self, outputs: list[Value]) -> list[Node]:
-        """The tail, and the nodes added since that `outputs` need."""
-        return self._tail + [n for n in self.graph.ancestors(outputs) if n.index >= self.end]
-
-    def ready_after(self, later: list[Node]) -> dict[Value, int]:
-        """For each value, the last node of the backward pass that it needs."""
-        ready: dict[Value, int] = collections.defaultdict(lambda: -1)
-        ready |= {value: node.index for node in self.nodes for value in node.outputs}
-        for node in later:
-            ready |= dict.fromkeys(node.outputs, max((ready[x] for x in node.inputs), default=-1))
-        return ready
-
-    def loops(self, later: list[Node], among: set[Value] | None = None) -> list[Loop]:
-        """Moves all that it can into each scan that stacks terms of gradients, or those `among`."""
-        ready, loops = self.ready_after(later), []
-        for scan in (node for node in self.nodes if node.name == "scan"):
-            stacks = set(scan.outputs[Scan.of(scan).carries :]) & self._private
-            axes = dict.fromkeys(stacks if among is None else stacks & among, 0)
-            if axes and Scan.of(scan).length > 1:
-                loops.append(self._moved_into(Loop(scan, {}, axes, []), later, ready))
-        return loops
-
-    def _moved_into(self, loop: Loop, later: list[Node], ready: dict[Value, int]) -> Loop:
-        for node in later:
-            if not any(x in loop.axes for x in node.inputs):
-                continue
-            in_time = all(x in loop.axes or ready[x] < loop.scan.index for x in node.inputs)
-            axis = slicing.result_axis(node, loop.axes) if in_time else None
-            if axis is None:
-                loop.stopped.append(node)
-                continue
-            loop.nodes[node] = axis
-            loop.axes |= {x: axis for x in node.outputs if x.shape and x not in self.graph.pooled}
-        return loop
+_ALL = -1
+# Unless told otherwise, a device keeps this many bytes of a microbatch's saved inputs.
+_SMALL_ENOUGH_TO_KEEP = 2**26
 
 
 class Segment(NamedTuple):
@@ -116,12 +24,39 @@ class Segment(NamedTuple):
     steps: list[Node]
 
 
+class Placement(NamedTuple):
+    """How one tensor steps.
+
+    Attributes:
+      why_whole: None if it steps a layer at a time, in `layers` parts.
+      shared: it does, but another of its uses gives a term of its gradient that is whole.
+    """
+
+    why_whole: str | None
+    layers: int = 1
+    shared: bool = False
+
+
 class Schedule(NamedTuple):
-    """`why_whole` is None for a tensor that steps a layer at a time."""
+    """`saved` is what scans stack for later scans, and `offloaded` the part of it on the host."""
 
     segments: list[Segment]
     later: list[Node]
-    why_whole: list[str | None]
+    placements: list[Placement]
+    saved: set[Value]
+    offloaded: set[Value]
+
+
+def dependence(nodes: Iterable[Node], graph: Graph, gradients: list[Value]) -> dict[Value, int]:
+    """For each value that depends on gradients, a set of bits that says on which."""
+    bits: dict[Value, int] = collections.defaultdict(int)
+    for index, gradient in enumerate(gradients):
+        bits[gradient] |= 1 << index
+    for node in nodes:
+        if found := _union(bits, node.inputs):
+            for value in node.outputs:
+                bits[value] |= _ALL if value in graph.pooled else found
+    return bits
 
 
 def schedule(
@@ -130,27 +65,33 @@ def schedule(
     gradients: list[Value | None],
     stepped: list[Value],
     outputs: list[Value],
+    offload: bool | None,
 ) -> Schedule:
     """`stepped` are the new parameters, and a frozen one has no gradient."""
     later = backward.later(outputs)
     possible = backward.loops(later)
-    why_whole = [
-        _why_whole(backward, possible, *tensor)
-        for tensor in zip(params, gradients, stepped, strict=True)
+    # One tensor's gradient may be a term of another's, which the tail adds up.
+    updating = [node for node in later if node.index >= backward.end]
+    bits = dependence(updating, backward.graph, [x or Value(None) for x in gradients])
+    of_tensor = collections.defaultdict(list)
+    for node in (node for node in updating if not node.channels):
+        of_tensor[_union(bits, node.outputs[:1] or node.inputs)].append(node)
+    placements = [
+        _place(backward, possible, *tensor, of_tensor[1 << index])
+        for index, tensor in enumerate(zip(params, gradients, stepped, strict=True))
     ]
-    early = [new for new, why in zip(stepped, why_whole, strict=True) if why is None]
+    early = [new for new, place in zip(stepped, placements, strict=True) if not place.why_whole]
     feeding = {x for node in backward.graph.ancestors(early, backward.members) for x in node.inputs}
     loops = {loop.scan: loop for loop in backward.loops(later, feeding)}
 
-    bits = dependence(later, backward.graph, [x or Value(None) for x in gradients])
-    of_tensor = collections.defaultdict(list)
-    for node in later:
-        of_tensor[bits[node.outputs[0]]].append(node)
     ready = backward.ready_after(later)
     due: dict[int, list[Node]] = collections.defaultdict(list)
     for index, (param, gradient) in enumerate(zip(params, gradients, strict=True)):
-        if gradient and why_whole[index] and not _is_vector(param.shape):
-            due[max(ready[gradient], backward.last_read.get(param, -1))] += of_tensor[1 << index]
+        if gradient and placements[index].why_whole and not _is_vector(param.shape):
+            needs = (ready[x] for node in of_tensor[1 << index] for x in node.inputs)
+            due[max([*needs, backward.last_read.get(param, -1)])] += of_tensor[1 << index]
+    if backward.varying:
+        due = _where_least_is_kept(due, backward, loops)
 
     segments = [Segment([], None, [])]
     for node in backward.nodes:
@@ -161,31 +102,98 @@ def schedule(
         segments[-1].steps.extend(due[node.index])
         if node in loops or due[node.index]:
             segments.append(Segment([], None, []))
-    return Schedule([each for each in segments if each.nodes], later, why_whole)
+    segments = [each for each in segments if each.nodes]
+    return Schedule(segments, later, placements, *_saved(backward, loops, offload))
 
 
-def _why_whole(
-    backward: Backward, loops: list[Loop], param: Value, gradient: Value | None, stepped: Value
-) -> str | None:
+def _place(
+    backward: Backward,
+    loops: list[Loop],
+    param: Value,
+    gradient: Value | None,
+    stepped: Value,
+    own: list[Node],
+) -> Placement:
+    """`own` are the nodes that read this tensor's gradient and no other's."""
     if gradient is None:
-        return FROZEN
+        return Placement(FROZEN)
     path = set(backward.graph.ancestors([stepped], backward.members))
     for loop in reversed(loops):
         stopped = next((node for node in loop.stopped if node in path), None)
         if stepped not in loop.axes and stopped is None:
             continue
-        if _is_vector(param.shape, Scan.of(loop.scan).length):
-            return "each layer has only a vector"
+        if _is_vector(param.shape, loop.layers):
+            return Placement("each layer has only a vector")
         if backward.last_read.get(param, -1) > loop.scan.index:
-            return "it is used outside its scan too"
-        if stopped is None:
-            return None
-        if stopped.call:
-            return stopped.call.why_whole or "`stacked` gives it another axis than its scan has"
-        if stopped.index < backward.end:
-            return "it is reshaped for its scan, or used outside it too"
-        return f"{stopped.origin()} mixes its layers"
-    return UNSCANNED
+            return Placement("it is used outside its scan too")
+        if stopped:
+            return Placement(_why_stopped(stopped, loop, backward))
+        pieces = {x for node in own for x in (*node.inputs, *node.outputs) if x in loop.axes}
+        for node in loop.stopped:
+            if any(x in pieces and x.size >= param.size for x in node.inputs):
+                return Placement(f"{node.origin()} reads all its layers at once")
+        tail = backward.graph.ancestors([gradient], backward.members)
+        others = {x for node in tail for x in node.inputs if x.node in backward.members}
+        shared = not all(x in loop.axes or backward.is_view(x) for x in others)
+        return Placement(None, loop.layers, shared)
+    return Placement(UNSCANNED)
+
+
+def _why_stopped(node: Node, loop: Loop, backward: Backward) -> str:
+    stacks = [(x, loop.axes[x]) for x in node.inputs if x in loop.axes]
+    if node.name == "reshard":
+        return "its layers are on different devices"
+    if node.index < backward.end or any(x.shape[axis] != loop.layers for x, axis in stacks):
+        return "it is reshaped for its scan, or used outside it too"
+    if node.call:
+        return node.call.why_whole or "`stacked` gives it another axis than its scan has"
+    return f"{node.origin()} mixes its layers"
+
+
+def _where_least_is_kept(
+    due: dict[int, list[Node]], backward: Backward, loops: dict[Node, Loop]
+) -> dict[int, list[Node]]:
+    """Puts each step off, no further than the next, to where the microbatches keep least.
+
+    What crosses the end of a segment exists for all of them at once. Just after a head, that
+    would be all that the last norm saved.
+    """
+    changes: dict[int, int] = collections.defaultdict(int)
+    for value in backward.varying.intersection(backward.last_read):
+        if value.node:
+            changes[value.node.index] += value.nbytes
+            changes[backward.last_read[value]] -= value.nbytes
+    moved: dict[int, list[Node]] = collections.defaultdict(list)
+    kept, least, place = 0, 0, None
+    for node in backward.nodes:
+        kept += changes[node.index]
+        if node in loops or due[node.index]:
+            moved[node.index], least = due[node.index], kept
+            place = None if node in loops else node.index
+        elif place is not None and kept < least:
+            moved[node.index], least, place = moved.pop(place), kept, node.index
+    return moved
+
+
+def _saved(
+    backward: Backward, loops: dict[Node, Loop], offload: bool | None
+) -> tuple[set[Value], set[Value]]:
+    """Only what a loop reads a layer at a time, for one microbatch after another, can move."""
+    made, by_layer, whole = set[Value](), set[Value](), backward.results | backward.terms
+    for node in backward.nodes:
+        stacks = Scan.of(node).inputs(node.inputs)[2] if node.name == "scan" else []
+        by_layer.update(stacks)
+        whole.update(node.inputs[: len(node.inputs) - len(stacks) * (node in loops)])
+        if node.name == "scan" and node not in loops:
+            made.update(node.outputs[Scan.of(node).carries :])
+    movable = {x for x in made & by_layer & backward.varying - whole if x.is_floating}
+    if offload is None:
+        return made & by_layer, {x for x in movable if x.nbytes > _SMALL_ENOUGH_TO_KEEP}
+    return made & by_layer, movable if offload else set()
+
+
+def _union(bits: dict[Value, int], values: list[Value]) -> int:
+    return functools.reduce(operator.or_, (bits[x] for x in values), 0)
 
 
 def _is_vector(shape: tuple[int, ...], layers: int = 1) -> bool:

@@ -1,185 +1,109 @@
-"""`value_and_step`: one training step, assembled from the loss's graph and the optimizer's."""
+"""`value_and_step`: a training step that steps each tensor inside the backward pass."""
 
 import dataclasses
-import functools
-import operator
 import warnings
-from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from dosa_optax import _checks, _layers, _rounding
-from dosa_optax._backward import clipping, graph, microbatches
-from dosa_optax._backward.execute import Execution
+from dosa_optax import _checks
+from dosa_optax._backward import arguments, graph, microbatches
+from dosa_optax._backward.arguments import LossFn, Tree
 from dosa_optax._backward.explanation import Explanation
-from dosa_optax._backward.graph import Graph, Value
-from dosa_optax._backward.microbatches import Batch, Weigh
-from dosa_optax._backward.schedule import Backward, Schedule, dependence, schedule
-from dosa_optax._states import Stages, find, is_stage
+from dosa_optax._backward.microbatches import Arguments, Batch, Weigh
+from dosa_optax._backward.recipe import Outcome, Recipe, dosa_states
+from dosa_optax._backward.rewrite import NeedsOrdinaryStep, rewritten
+from dosa_optax._backward.schedule import Placement, Schedule
 from dosa_optax._storage.layout import UNMARKED
 from dosa_optax._storage.trees import named_leaves
 
-_REMEDIES = {
-    "clip_by_global_norm": "Pass `max_norm=` to value_and_step instead.",
-    "MultiSteps": "Pass `microbatches=` to value_and_step instead.",
-    "apply_if_finite": "Leave it out: DOSA counts an element that is not finite as zero.",
-}
-
-
-class _Program(NamedTuple):
-    """`results` is `(loss, aux)` and `new` is `(params, state)`, as trees of values."""
-
-    backward: Backward
-    schedule: Schedule
-    batch: Batch
-    each: dict[Value, jax.Array]
-    old: Any
-    results: Any
-    new: Any
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Step:
+class Step(Recipe):
     """The result of `value_and_step`. Call it, or `jax.jit` it."""
 
-    loss_fn: Callable[..., Any]
-    tx: optax.GradientTransformation
-    has_aux: bool
-    max_norm: ArrayLike | None
     microbatches: int
-    stochastic_rounding: bool
     weigh: Weigh | None
+    offload: bool | None
 
-    def __call__(self, params: Any, state: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        batch = self._batch(args, kwargs)
-        if why := self._why_ordinary(state):
-            warnings.warn(f"value_and_step takes the ordinary step: {why}.", stacklevel=2)
-            (loss, aux), new = self._ordinary(params, state, batch)
-        else:
-            program = self._program(params, state, batch)
-            _warn_of_unmarked_stacks(params, program.schedule)
-            (loss, aux), new = _execute(program)
-        loss = batch.mean(loss if batch.stacks else loss[None])
-        return (loss, aux) if self.has_aux else loss, *new
+    def __call__(self, params: Tree, state: Tree, /, *args: Tree, **kwargs: Tree) -> Tree:
+        return self.run(params, state, (args, kwargs))[0]
 
-    def explain(self, params: Any, state: Any, /, *args: Any, **kwargs: Any) -> Explanation:
+    def explain(self, params: Tree, state: Tree, /, *args: Tree, **kwargs: Tree) -> Explanation:
         """A table of the tensors that step a layer at a time, and of why the others do not.
 
         It takes the step's arguments, or `jax.ShapeDtypeStruct`s of them, and computes nothing.
         """
-        leaves, treedef = jax.tree.flatten((params, state, args, kwargs))
-        reasons = [self._why_ordinary(state)] * len(jax.tree.leaves(params))
 
-        def look(arrays: dict[int, Any]) -> None:
-            params, state, *rest = jax.tree.unflatten(
-                treedef, map(arrays.get, range(len(leaves)), leaves)
-            )
-            reasons[:] = self._program(params, state, self._batch(*rest)).schedule.why_whole
+        def place(params: Tree, state: Tree, given: Arguments) -> list[Placement]:
+            return self._attempt(params, state, self.batch(params, given))[1].placements
 
-        if not any(reasons):
-            jax.eval_shape(look, {k: x for k, x in enumerate(leaves) if hasattr(x, "shape")})
-        return Explanation.of(params, reasons)
+        return Explanation.of(params, arguments.while_tracing(place, params, state, (args, kwargs)))
 
-    def _batch(self, args: Any, kwargs: Any) -> Batch:
-        batch = microbatches.split((args, kwargs), self.microbatches)
+    def run(self, params: Tree, state: Tree, given: Arguments) -> tuple[Tree, Schedule]:
+        """The step's results, and the schedule that it followed."""
+        batch = self.batch(params, given)
+        outcome, order = self._attempt(params, state, batch)
+        if outcome is None:
+            why = order.placements[0].why_whole
+            warnings.warn(f"value_and_step takes the ordinary step: {why}.", stacklevel=3)
+            outcome = self.ordinary(params, state, batch)
+        _warn_of_unmarked_stacks(params, order)
+        loss = outcome.loss
+        if batch.stacks or self.weigh:
+            loss = batch.mean(loss if batch.stacks else loss[None])
+        return ((loss, outcome.aux) if self.has_aux else loss, outcome.params, outcome.state), order
+
+    def batch(self, params: Tree, given: Arguments) -> Batch:
+        def accepts(batch: Batch) -> bool:
+            first = [stack[0] for stack in batch.stacks]
+            try:
+                jax.eval_shape(lambda: self.gradients(batch, params, first))
+            except (TypeError, ValueError):
+                return False
+            return True
+
+        arguments.require_arrays(params)
+        batch = microbatches.split(given, self.microbatches, accepts)
         return batch.weighed(self.weigh) if self.weigh else batch
 
-    def _why_ordinary(self, state: Any) -> str | None:
-        optimizers = _optimizers(state)
+    def _attempt(self, params: Tree, state: Tree, batch: Batch) -> tuple[Outcome | None, Schedule]:
+        """The outcome is None if the step must be the ordinary one."""
+        optimizers = dosa_states(state)
         if self.max_norm is not None and not optimizers:
             raise ValueError(
                 "`max_norm` keeps the last norm in DOSA's state, and `state` has none. Use DOSA in "
                 "`tx`; at budget='100%' it is AdamW."
             )
-        if not graph.jaxprs_are_known():
-            return f"it does not know the jaxprs of JAX {jax.__version__}"
-        if any(stages.blend and stages.blend.blueprint.rule for stages in optimizers):
-            return "a rule chooses `alpha` from all the gradients"
-        return None
-
-    def _gradients(self, join: Callable[[Any], Any], params: Any, batch: Any) -> tuple[Any, Any]:
-        args, kwargs = join(batch)
-        value, grads = jax.value_and_grad(self.loss_fn, has_aux=self.has_aux)(
-            params, *args, **kwargs
-        )
-        return grads, value if self.has_aux else (value, None)
-
-    def _apply(self, params: Any, updates: Any, state: Any, loss: jax.Array) -> Any:
-        if not self.stochastic_rounding:
-            return optax.apply_updates(params, updates)
-        # Any number that changes from step to step will do.
-        optimizers, loss = _optimizers(state), jnp.mean(loss, dtype=jnp.float32)
-        count = optimizers[0].anchor.count if optimizers else loss.view(jnp.uint32)
-        return _rounding.apply_at_step(params, updates, count)
-
-    def _ordinary(self, params: Any, state: Any, batch: Batch) -> tuple[Any, Any]:
-        one = functools.partial(self._gradients, batch.join, params)
-        grads, results = batch.mean_and_stack(one, batch.stacks) if batch.stacks else one([])
-        if batch.shares is not None:
-            grads = microbatches.unless_weightless(batch.shares, grads)
-        if self.max_norm is not None:
-            leaves, treedef = jax.tree.flatten(grads)
-            leaves, norm = clipping.clip(leaves, [None] * len(leaves), self.max_norm, state)
-            grads, state = jax.tree.unflatten(treedef, leaves), clipping.with_norm(state, norm)
-        updates, new_state = self.tx.update(grads, state, params)
-        return results, (self._apply(params, updates, state, results[0]), new_state)
-
-    def _program(self, params: Any, state: Any, batch: Batch) -> _Program:
-        whole = Graph()
-        params, state = old = jax.tree.map(whole.input, (params, state))
-        each = {Value(jax.typeof(stack[0])): stack for stack in batch.stacks}
-        grads, results = whole.add(functools.partial(self._gradients, batch.join), params, [*each])
-        with _layers.marking():
-            update = graph.trace(self.tx.update, grads, state, params)
-        leaves, treedef = jax.tree.flatten(grads)
-        used = _used_gradients(update, grads, state, params)
-        gradients = [leaf if index in used else None for index, leaf in enumerate(leaves)]
-        terms = [leaves[index] for index in used]
-        backward = Backward(whole, jax.tree.leaves(results), [*terms, results[0]])
-
-        if batch.shares is not None:
-            terms = whole.add(microbatches.unless_weightless, whole.input(batch.shares), terms)
-        if self.max_norm is not None:
-            axes = {
-                x: a for loop in backward.loops(backward.later(terms)) for x, a in loop.axes.items()
-            }
-            pieces = [axes.get(term) for term in terms]
-            with _layers.marking():
-                terms, norm = whole.add(
-                    lambda terms, state: clipping.clip(terms, pieces, self.max_norm, state),
-                    terms,
-                    state,
-                )
-        leaves = list(map(dict(zip(used, terms, strict=True)).get, range(len(leaves)), leaves))
-        updates, new_state = update(whole, jax.tree.unflatten(treedef, leaves), state, params)
-        if self.max_norm is not None:
-            new_state = whole.add(clipping.with_norm, new_state, norm)
-        new = whole.add(self._apply, params, updates, state, results[0]), new_state
-        flat = jax.tree.leaves
-        order = schedule(backward, flat(params), gradients, flat(new[0]), flat(new))
-        return _Program(backward, order, batch, each, old, results, new)
+        try:
+            if not graph.jaxprs_are_known():
+                raise NeedsOrdinaryStep(f"it does not know the jaxprs of JAX {jax.__version__}")
+            if any(stages.blend and stages.blend.blueprint.rule for stages in optimizers):
+                raise NeedsOrdinaryStep("a rule chooses `alpha` from all the gradients")
+            return rewritten(self, params, state, batch, self.offload)
+        except NeedsOrdinaryStep as reason:
+            placements = [Placement(str(reason))] * len(jax.tree.leaves(params))
+            return None, Schedule([], [], placements, set(), set())
 
 
 def value_and_step(
-    loss_fn: Callable[..., Any],
+    loss_fn: LossFn,
     tx: optax.GradientTransformation,
     *,
     has_aux: bool = False,
     max_norm: ArrayLike | None = None,
     microbatches: int = 1,
     weigh: Weigh | None = None,
+    offload: bool | None = None,
     stochastic_rounding: bool = True,
 ) -> Step:
     """A training step in which the gradients never all exist (our extension).
 
     Each layer of a `scan` steps as soon as its gradient is known, and any other tensor once the
-    backward pass has finished with it. Mark the scanned tensors with `stacked=`, and `jax.jit` the
+    backward pass has finished with it. Give DOSA `stacked=find_stacked(...)`, and `jax.jit` the
     step with `donate_argnums=(0, 1)`. The state is that of `tx.init`, so a run may switch between
-    this step and the ordinary one.
+    this step and the ordinary one. What cannot be reordered takes the latter, with a warning.
 
     Args:
       loss_fn: `(params, *args) -> loss`, as `jax.value_and_grad` takes it.
@@ -188,9 +112,12 @@ def value_and_step(
       max_norm: scales each layer's gradient of each tensor by `max_norm / max(max_norm, its own
         norm, the last step's global norm)`. This step's global norm is known too late.
       microbatches: cuts every array in `args` into this many parts along its first axis, and
-        averages their losses and gradients. A PRNG key is split, and `aux` comes back stacked.
+        averages their losses and gradients. A PRNG key is split, NNX state is not cut, and `aux`
+        comes back stacked.
       weigh: `(*args) -> weight` of one microbatch, such as its count of labelled tokens. The
         loss and the gradient are then weighted means, and a weight of 0 counts for nothing.
+      offload: with microbatches, keep what they save for each layer's backward pass in the host's
+        memory. None does so for each array of which a microbatch saves over 64 MiB.
       stochastic_rounding: round 16-bit parameters at random, as `stochastic_round` does.
 
     Returns:
@@ -202,7 +129,7 @@ def value_and_step(
       >>> def loss(stack, x):
       ...     return jnp.mean(jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, stack)[0] ** 2)
       >>> stack, x = jnp.stack([jnp.eye(64)] * 4), jnp.ones((8, 64))
-      >>> tx = dosa.dosa(1e-2, stacked=True)
+      >>> tx = dosa.dosa(1e-2, stacked=dosa.find_stacked(loss, stack, x))
       >>> step = dosa.value_and_step(loss, tx)
       >>> before, stack, state = jax.jit(step)(stack, tx.init(stack), x)
       >>> bool(loss(stack, x) < before), step.explain(stack, state, x).rows[0].by_layer
@@ -218,48 +145,19 @@ def value_and_step(
             "`weigh` must be a function of the loss's arguments after `params`, such as "
             f"`lambda tokens, mask: mask.sum()`; got {weigh!r}."
         )
-    return Step(loss_fn, tx, has_aux, max_norm, int(microbatches), stochastic_rounding, weigh)
+    if not isinstance(offload, bool | None):
+        raise TypeError(f"`offload` must be True, False or None; got {offload!r}.")
+    return Step(
+        loss_fn, tx, has_aux, max_norm, stochastic_rounding, int(microbatches), weigh, offload
+    )
 
 
-def _optimizers(state: Any) -> list[Stages]:
-    return find(state) if any(map(is_stage, jax.tree.leaves(state, is_leaf=is_stage))) else []
-
-
-def _used_gradients(update: Callable[..., Any], *arguments: Any) -> list[int]:
-    """The tensors that are not frozen. It refuses an update that reads another's gradient."""
-    alone = Graph()
-    grads, *rest = jax.tree.map(lambda value: Value(value.aval), arguments)
-    updates, state = update(alone, grads, *rest)
-    bits = dependence(alone.nodes, alone, jax.tree.leaves(grads))
-    for index, leaf in enumerate(named_leaves(updates)):
-        if bits[leaf.value] & ~(1 << index):
-            nodes = alone.ancestors([leaf.value])
-            culprit = next((n for n in nodes if bits[n.outputs[0]].bit_count() > 1), None)
-            name = culprit.origin() if culprit else "`tx`"
-            raise ValueError(
-                f"{name} makes the update of {leaf.name!r} depend on other tensors' gradients, "
-                "which value_and_step never has together. "
-                + _REMEDIES.get(name, "Leave it out, or take the ordinary step.")
-            )
-    outputs = (x for x in jax.tree.leaves((updates, state)) if bits[x] > 0)
-    used = functools.reduce(operator.or_, (bits[x] for x in outputs), 0)
-    return [index for index in range(used.bit_length()) if used >> index & 1]
-
-
-def _warn_of_unmarked_stacks(params: Any, order: Schedule) -> None:
-    pairs = zip(named_leaves(params), order.why_whole, strict=True)
-    if names := [leaf.name for leaf, why in pairs if why == UNMARKED]:
+def _warn_of_unmarked_stacks(params: Tree, order: Schedule) -> None:
+    pairs = zip(named_leaves(params), order.placements, strict=True)
+    if names := [leaf.name for leaf, place in pairs if place.why_whole == UNMARKED]:
         warnings.warn(
-            f"{len(names)} scanned tensors, such as {names[0]!r}, keep their whole gradients. Mark "
-            "them with the optimizer's `stacked=`, so that they can step a layer at a time.",
-            stacklevel=3,
+            f"{len(names)} scanned tensors, such as {names[0]!r}, keep their whole gradients. Give "
+            "the optimizer `stacked=dosa.find_stacked(loss_fn, params, *args)`, so that they can "
+            "step a layer at a time.",
+            stacklevel=4,
         )
-
-
-def _execute(program: _Program) -> tuple[Any, Any]:
-    (results, of_results), (new, of_new) = map(jax.tree.flatten, (program.results, program.new))
-    pairs = zip(new, jax.tree.leaves(program.old), strict=False)
-    replaces = {a: b for a, b in pairs if (a.shape, a.aval.dtype) == (b.shape, b.aval.dtype)}
-    execution = Execution(program.backward, program.schedule, program.batch, program.each, replaces)
-    results, new = execution.run(results, new)
-    return jax.tree.unflatten(of_results, results), jax.tree.unflatten(of_new, new)

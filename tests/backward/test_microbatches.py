@@ -55,3 +55,51 @@ def test_a_weight_is_one_number():
     step = dosa.value_and_step(masked_loss, SGD, microbatches=2, weigh=lambda x, mask: mask)
     with pytest.raises(ValueError, match=r"`weigh` must return one number.*\(2, 32\)"):
         step.explain(PARAMS, STATE, X, mask=mask_of(1, 2, 3, 4))
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_each_microbatch_has_its_own_key_in_any_form(size):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+    def loss(w, raw, x, keys, state):
+        drawn = [raw, keys[2], nnx.merge(graphdef, state, copy=True).dropout()]
+        mean = state["mean"][...]
+        return jnp.mean(w * x), (jnp.stack(list(map(jax.random.normal, drawn))), mean)
+
+    class Model(nnx.Module):
+        def __init__(self):
+            self.rngs, self.mean = nnx.Rngs(dropout=0), nnx.BatchStat(jnp.arange(size))
+
+        def dropout(self):
+            return self.rngs.dropout()
+
+    graphdef, state = nnx.split(Model())
+    arguments = jax.random.PRNGKey(1), jnp.ones(size), jax.random.split(jax.random.key(2), 3), state
+    step = dosa.value_and_step(loss, SGD, has_aux=True, microbatches=2)
+    draws, means = jax.jit(step)(1.0, STATE, *arguments)[0][1]
+    assert len(np.unique(draws)) == 6
+    assert means.tolist() == [list(range(size))] * 2
+
+
+def test_two_uint32_labels_are_not_taken_for_a_key():
+    step = dosa.value_and_step(lambda w, y: (w * y.sum(), y), SGD, has_aux=True, microbatches=2)
+    assert jax.jit(step)(1.0, STATE, np.uint32([5, 7]))[0][1].tolist() == [[5], [7]]
+
+
+def test_offloading_moves_the_saved_inputs_and_changes_no_result():
+    def traced(x, **options):
+        step = jax.jit(dosa.value_and_step(masked_loss, SGD, microbatches=2, **options))
+        return step.trace(PARAMS, STATE, x, mask=jax.ShapeDtypeStruct(x.shape[:2], bool))
+
+    def on_host(traced):
+        avals = (var.aval for equation in traced.jaxpr.eqns for var in equation.outvars)
+        return {x.shape for x in avals if x.memory_space == jax.memory.Space.Host}
+
+    offloaded, mask = traced(X, offload=True), mask_of(9, 9, 9, 9)
+    assert on_host(offloaded) == {(2, 3, 2, 32, 4)}
+    loss, grads = WHOLE(PARAMS, X, mask=mask)
+    found = offloaded.lower().compile()(PARAMS, STATE, X, mask=mask)[:2]
+    chex.assert_trees_all_close(found, (loss, jax.tree.map(np.subtract, PARAMS, grads)), atol=1e-5)
+    large = jax.ShapeDtypeStruct((4, 2**20, 4), "f4")
+    assert on_host(traced(large))
+    assert not on_host(traced(large, offload=False)) | on_host(traced(X))

@@ -1,0 +1,86 @@
+"""The parts of a training step, and the ordinary way to put them together."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from dosa_optax import _rounding
+from dosa_optax._backward import clipping, microbatches
+from dosa_optax._backward.arguments import LossFn, Tree
+from dosa_optax._backward.microbatches import Batch
+from dosa_optax._states import Stages, find, is_stage
+
+
+class Outcome(NamedTuple):
+    """With microbatches, `loss` and `aux` have an entry for each."""
+
+    loss: Any
+    aux: Tree
+    params: optax.Params
+    state: optax.OptState
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Recipe:
+    loss_fn: LossFn
+    tx: optax.GradientTransformation
+    has_aux: bool
+    max_norm: ArrayLike | None
+    stochastic_rounding: bool
+
+    def gradients(self, batch: Batch, params: Tree, arrays: Sequence[Any]) -> tuple[Tree, Tree]:
+        """Those of the microbatch that has these `arrays`, and its `(loss, aux)`."""
+        args, kwargs = batch.join(arrays)
+        value, grads = jax.value_and_grad(self.loss_fn, has_aux=self.has_aux)(
+            params, *args, **kwargs
+        )
+        return grads, value if self.has_aux else (value, None)
+
+    def apply(self, params: Tree, updates: Tree, state: Tree, loss: jax.Array) -> Tree:
+        """`state` is the one before the step."""
+        if not self.stochastic_rounding:
+            return optax.apply_updates(params, updates)
+        return _rounding.apply_at_step(params, updates, _step_number(params, state, loss))
+
+    def ordinary(self, params: Tree, state: Tree, batch: Batch) -> Outcome:
+        one = functools.partial(self.gradients, batch, params)
+        grads, (loss, aux) = batch.mean_and_stack(one, batch.stacks) if batch.stacks else one([])
+        leaves, treedef = jax.tree.flatten(grads)
+        axes: list[int | None] = [None] * len(leaves)
+        if batch.shares is not None:
+            leaves = microbatches.unless_weightless(batch.shares, leaves, axes)
+        if self.max_norm is not None:
+            leaves, norm = clipping.clip(leaves, axes, self.max_norm, state)
+            state = clipping.with_norm(state, norm)
+        updates, new_state = self.tx.update(jax.tree.unflatten(treedef, leaves), state, params)
+        mean = batch.mean(loss) if batch.stacks else loss
+        return Outcome(loss, aux, self.apply(params, updates, state, mean), new_state)
+
+
+def dosa_states(state: Tree) -> list[Stages]:
+    return find(state) if any(map(is_stage, jax.tree.leaves(state, is_leaf=is_stage))) else []
+
+
+def _step_number(params: Tree, state: Tree, loss: jax.Array) -> jax.Array:
+    """A number that changes from step to step, for the rounding's noise."""
+    if optimizers := dosa_states(state):
+        return optimizers[0].anchor.count
+    counts = [
+        leaf
+        for path, leaf in jax.tree.leaves_with_path(state, is_leaf=_counts_in_circles)
+        if jax.tree_util.GetAttrKey("count") in path[-2:] and jnp.shape(leaf) == ()
+    ]
+    if counts:
+        return functools.reduce(jnp.maximum, counts)
+    # Plain SGD keeps no count. A 16-bit loss often repeats, but then some weight has moved.
+    return _rounding.fingerprint(params) + loss.astype(jnp.float32).view(jnp.uint32)
+
+
+def _counts_in_circles(node: Tree) -> bool:
+    return isinstance(node, optax.ApplyEvery)

@@ -1,0 +1,112 @@
+"""One graph of the loss's gradient and the optimizer, run in the order that frees gradients."""
+
+import functools
+import operator
+from collections.abc import Callable, Hashable
+
+import jax
+
+from dosa_optax import _layers
+from dosa_optax._backward import clipping, graph, jaxprs, microbatches
+from dosa_optax._backward.arguments import Tree
+from dosa_optax._backward.backward_pass import Backward
+from dosa_optax._backward.execute import Execution
+from dosa_optax._backward.graph import Graph, Value
+from dosa_optax._backward.microbatches import Batch
+from dosa_optax._backward.recipe import Outcome, Recipe
+from dosa_optax._backward.schedule import Schedule, dependence, schedule
+from dosa_optax._storage.trees import named_leaves
+
+_REMEDIES = {
+    "clip_by_global_norm": "Pass `max_norm=` to value_and_step instead.",
+    "MultiSteps": "Pass `microbatches=` to value_and_step instead.",
+    "apply_if_finite": "Leave it out: DOSA counts an element that is not finite as zero.",
+}
+
+
+class NeedsOrdinaryStep(Exception):
+    """Its message is the reason."""
+
+
+def rewritten(
+    recipe: Recipe, params: Tree, state: Tree, batch: Batch, offload: bool | None
+) -> tuple[Outcome, Schedule]:
+    whole = Graph()
+    params, state = old = jax.tree.map(whole.input, (params, state))
+    each = {Value(jax.typeof(stack[0])): stack for stack in batch.stacks}
+    grads, (loss, aux) = whole.add(functools.partial(recipe.gradients, batch), params, [*each])
+    with _layers.marking():
+        update = graph.trace(recipe.tx.update, grads, state, params)
+    leaves, treedef = jax.tree.flatten(grads)
+    used = _used_gradients(update, grads, state, params)
+    gradients = [leaf if index in used else None for index, leaf in enumerate(leaves)]
+    terms, results = [leaves[index] for index in used], jax.tree.leaves((loss, aux))
+    backward = Backward(whole, results, [*terms, loss], each)
+
+    axes = backward.layer_axes(terms)
+    if (shares := batch.shares) is not None:
+        terms = whole.add(lambda x: microbatches.unless_weightless(shares, x, axes), terms)
+    if (limit := recipe.max_norm) is not None:
+        with _layers.marking():
+            terms, norm = whole.add(lambda x, old: clipping.clip(x, axes, limit, old), terms, state)
+    leaves = list(map(dict(zip(used, terms, strict=True)).get, range(len(leaves)), leaves))
+    updates, new_state = update(whole, jax.tree.unflatten(treedef, leaves), state, params)
+    if recipe.max_norm is not None:
+        new_state = whole.add(clipping.with_norm, new_state, norm)
+    stepped = whole.add(recipe.apply, params, updates, state, loss)
+
+    flat = jax.tree.leaves
+    new = flat((stepped, new_state))
+    order = schedule(backward, flat(params), gradients, flat(stepped), new, offload)
+    _require_effects_in_order(order, batch)
+    pairs = zip(new, flat(old), strict=False)
+    replaces = {a: b for a, b in pairs if (a.shape, a.aval.dtype) == (b.shape, b.aval.dtype)}
+    arrays = _all_or_nothing(Execution(backward, order, batch, each, replaces).run, results, new)
+    treedef = jax.tree.structure(Outcome(loss, aux, stepped, new_state))
+    return jax.tree.unflatten(treedef, arrays), order
+
+
+def _used_gradients(update: Callable[..., Tree], *arguments: Tree) -> list[int]:
+    """The tensors that are not frozen. It refuses an update that reads another's gradient."""
+    alone = Graph()
+    grads, *rest = jax.tree.map(lambda value: Value(value.aval), arguments)
+    updates, state = update(alone, grads, *rest)
+    bits = dependence(alone.nodes, alone, jax.tree.leaves(grads))
+    for index, leaf in enumerate(named_leaves(updates)):
+        if bits[leaf.value] & ~(1 << index):
+            nodes = alone.ancestors([leaf.value])
+            culprit = next((n for n in nodes if bits[n.outputs[0]].bit_count() > 1), None)
+            name = culprit.origin() if culprit else "`tx`"
+            raise ValueError(
+                f"{name} makes the update of {leaf.name!r} depend on other tensors' gradients, "
+                "which value_and_step never has together. "
+                + _REMEDIES.get(name, "Leave it out, or take the ordinary step.")
+            )
+    observed = [x for node in alone.nodes if node.has_effects for x in node.inputs]
+    outputs = (x for x in jax.tree.leaves((updates, state, observed)) if bits[x] > 0)
+    used = functools.reduce(operator.or_, (bits[x] for x in outputs), 0)
+    return [index for index in range(used.bit_length()) if used >> index & 1]
+
+
+def _require_effects_in_order(order: Schedule, batch: Batch) -> None:
+    if any(node.channels and node.outputs for node in order.later):
+        raise NeedsOrdinaryStep("`tx` reads a `Ref` or an ordered callback")
+    # Every microbatch finishes a segment, or a layer, before any starts the next.
+    touched: set[Hashable] = set()
+    for segment in order.segments if batch.stacks else ():
+        channels = {channel for node in segment.nodes for channel in node.channels}
+        if channels & touched or (channels and segment.loop):
+            raise NeedsOrdinaryStep("microbatches would reorder the effects of the backward pass")
+        touched |= channels
+
+
+def _all_or_nothing(run: Callable[..., list[jax.Array]], *values: list[Value]) -> list[jax.Array]:
+    """Traces `run` apart, so that if it fails the caller's trace has none of its effects."""
+    try:
+        traced = jax.make_jaxpr(lambda: run(*values))()
+    except Exception as error:
+        # The caller's functions have all been traced by now, so the fault is not in them.
+        summary = f"{type(error).__name__}: {error}".splitlines()[0][:200]
+        raise NeedsOrdinaryStep(f"JAX could not trace the reordered step ({summary})") from error
+    constants, call = jaxprs.opened(traced)
+    return call(constants, [])
