@@ -2,6 +2,10 @@
 
 from dosa_optax import _saved, diagnostics, plots, theory  # noqa: F401
 from dosa_optax._alias import dosa, scale_by_dosa
+from dosa_optax._backward.cross_entropy import chunked_cross_entropy
+from dosa_optax._backward.peak import peak_memory
+from dosa_optax._backward.rounding import apply_updates, stochastic_round
+from dosa_optax._backward.stacks import find_stacked
 from dosa_optax._backward.step import value_and_step
 from dosa_optax._inspect.plan import plan
 from dosa_optax._inspect.report import metrics, report
@@ -9,8 +13,6 @@ from dosa_optax._options import Pins, Promotion, Sharding, Sketch, Stacked
 from dosa_optax._paper.calibrate import calibrate
 from dosa_optax._paper.choose import choose_clipping, choose_rule, choose_step_size
 from dosa_optax._paper.scoring import observe, predicted_descent
-from dosa_optax._peak import peak_memory
-from dosa_optax._rounding import apply_updates, stochastic_round
 from dosa_optax._saved.convert import convert
 from dosa_optax._saved.migrate import migrate
 from dosa_optax._stages.anchor import factored_anchor
@@ -34,10 +36,12 @@ __all__ = [
     "choose_clipping",
     "choose_rule",
     "choose_step_size",
+    "chunked_cross_entropy",
     "convert",
     "diagnostics",
     "dosa",
     "factored_anchor",
+    "find_stacked",
     "lcb_select",
     "metrics",
     "migrate",

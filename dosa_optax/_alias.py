@@ -5,7 +5,6 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
@@ -21,6 +20,7 @@ from dosa_optax._options import Mask, Pins, Promotion, Sharding, Sketch, as_prom
 from dosa_optax._stages import plumbing
 from dosa_optax._stages.anchor import factored_anchor
 from dosa_optax._stages.blend import Alpha, anchored_blend, hidden_tensors, scaling_parameters
+from dosa_optax._stages.decay import summed_in_float32
 from dosa_optax._stages.select import lcb_select
 from dosa_optax._stages.sketch import sketch_moments
 from dosa_optax._state import placement
@@ -31,7 +31,6 @@ from dosa_optax._state.momentum import Finish
 from dosa_optax._state.trees import as_optax_mask
 from dosa_optax._states import Stages
 from dosa_optax._step.layers import Tree
-from dosa_optax._step.numerics import narrow
 from dosa_optax._step.scalars import hyperparameters, scalar
 from dosa_optax._update import step_model
 
@@ -260,7 +259,7 @@ def dosa(
     usual = anchor == "factored" and radius == "empirical" and momentum is not None
     if usual and all(x is None for x in (budget, promotion, pins, alpha, widths, sketch)):
         promotion = UNASKED
-    return _summed_in_float32(
+    return summed_in_float32(
         scale_by_dosa(
             "10%" if budget is None else budget,
             momentum=momentum,
@@ -286,18 +285,3 @@ def dosa(
         optax.add_decayed_weights(weight_decay, as_optax_mask("mask", mask)),
         optax.scale_by_learning_rate(learning_rate),
     )
-
-
-def _summed_in_float32(
-    first: optax.GradientTransformationExtraArgs, *rest: optax.GradientTransformation
-) -> optax.GradientTransformationExtraArgs:
-    """Their chain. Added to a 16-bit step, most of a small weight decay would be rounded away."""
-    others = optax.chain(*rest)
-
-    def update(grads: Tree, state: Tree, params: Tree = None, **extra: object) -> Tree:
-        steps, own = first.update(grads, state[0], params, **extra)
-        wide = jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, jnp.float32)), steps)
-        wide, later = others.update(wide, tuple(state[1:]), params, **extra)
-        return jax.tree.map(lambda x, like: narrow(x, like.dtype), wide, steps), (own, *later)
-
-    return optax.GradientTransformationExtraArgs(optax.chain(first, *rest).init, update)

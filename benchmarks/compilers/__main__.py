@@ -15,7 +15,7 @@ from benchmarks.compilers.measure import measure
 from benchmarks.compilers.models import MODELS
 from benchmarks.compilers.optimizers import OPTIMIZERS, RATE
 from benchmarks.harness.tables import markdown
-from dosa_optax._accelerators import Target
+from dosa_optax._backward.accelerators import Target
 
 
 def main(

@@ -19,7 +19,7 @@ from jax.sharding import Mesh, NamedSharding
 import dosa_optax as dosa
 from benchmarks.compilers import hlo, time_model
 from benchmarks.compilers.models import AXIS, DEVICES
-from dosa_optax._accelerators import Target, devices
+from dosa_optax._backward.accelerators import Target, devices
 from dosa_optax._pool.design import SelectState
 
 _BACKWARD = "backward"

@@ -13,7 +13,7 @@ from benchmarks.compilers import hlo
 from benchmarks.compilers.measure import full_pool
 from benchmarks.harness.tables import markdown
 from benchmarks.whole_step import KINDS, Kind, Model, Step, make_step
-from dosa_optax._accelerators import Target, devices
+from dosa_optax._backward.accelerators import Target, devices
 
 
 def cost(step: Step, target: Target) -> dict[str, float]:

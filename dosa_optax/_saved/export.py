@@ -4,6 +4,7 @@ import pickle
 
 import jax.export
 
+from dosa_optax._backward.rounding import StochasticRoundState
 from dosa_optax._paper.alpha_rules import Trial
 from dosa_optax._paper.choose import ChoiceState
 from dosa_optax._paper.one_step import Batches, OneStepProbes
@@ -14,7 +15,6 @@ from dosa_optax._pool.evidence import Series
 from dosa_optax._pool.horizon import HorizonProbes
 from dosa_optax._pool.lcb import Bounds
 from dosa_optax._pool.pages import Ledger
-from dosa_optax._rounding import StochasticRoundState
 from dosa_optax._state.anchors import AnchorState
 from dosa_optax._state.blueprint import Blueprint
 from dosa_optax._state.momentum import BlendState

@@ -75,12 +75,14 @@ class Noise(NamedTuple):
     salt: ArrayLike = 0
 
     def __call__(self, shape: tuple[int, ...]) -> jax.Array:
-        return uniform(noise(shape, *self))
+        return uniform((self.words(shape),))
+
+    def words(self, shape: tuple[int, ...]) -> jax.Array:
+        # From the last axis on, no partial sum is small enough for a GPU to want to store it.
+        *axes, start = noise(shape, *self)
+        return (functools.reduce(jnp.add, reversed(axes)) + start).reshape(shape)
 
     def centred(self, shape: tuple[int, ...]) -> jax.Array:
         """From -1/2 to 1/2, in fewer instructions."""
-        # From the last axis on, no partial sum is small enough for a GPU to want to store it.
-        *axes, start = noise(shape, *self)
-        words = functools.reduce(jnp.add, reversed(axes)) + start
-        signed = jax.lax.bitcast_convert_type(words, jnp.int32)
+        signed = jax.lax.bitcast_convert_type(self.words(shape), jnp.int32)
         return signed.astype(jnp.float32) * 2.0**-32

@@ -75,7 +75,7 @@ def test_all_of_the_weight_decay_reaches_bfloat16_weights(weight_decay):
 
     @jax.jit
     def total(decay):
-        tx = dosa.dosa(lambda step: 1e-3 * (1 + step / 997), weight_decay=decay)
+        tx = dosa.dosa(2.0**-10, weight_decay=decay)
 
         def step(state, key):
             noise = jax.random.normal(key, weights.shape, jnp.bfloat16)
@@ -85,7 +85,7 @@ def test_all_of_the_weight_decay_reaches_bfloat16_weights(weight_decay):
         return jax.lax.scan(step, tx.init(weights), jax.random.split(jax.random.key(0), 60))[1]
 
     arrived = np.mean(np.float64(total(weight_decay)) - np.float64(total(0.0)))
-    assert arrived == pytest.approx(-1.03e-3 * weight_decay * 0.03, rel=0.15)
+    assert arrived == pytest.approx(-(2.0**-10) * weight_decay * 0.03, rel=0.05)
 
 
 def test_auto_picks_a_format_that_suits_b1_and_a_bad_pair_warns():

@@ -1,19 +1,18 @@
 """Stochastic rounding, so that 16-bit weights need no float32 master copy (our extension)."""
 
-import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from dosa_optax._checks import require_integer
 from dosa_optax._step import hashing, xla
+from dosa_optax._step.rounding import SIXTEEN_BITS, at_random
 
-# Between the seeds of neighbouring tensors. `hashing.noise` uses the next few after each.
-_STRIDE = 1024
+# Momentum's seed is derived from the step alone. This keeps ours apart from it.
+_WEIGHTS = 0x57454947
 
 
 def apply_updates(params: optax.Params, updates: optax.Updates, key: jax.Array) -> optax.Params:
@@ -67,12 +66,12 @@ def stochastic_round(seed: int = 0) -> optax.GradientTransformation:
         if params is None:
             raise ValueError("stochastic_round needs the parameters. Pass them to `update`.")
 
-        def distance(param: Any, update: Any, seed: jax.Array) -> Any:
+        def distance(param: Any, update: Any, noise: hashing.Noise) -> Any:
             if not _is_narrow(param) or update is None:
                 return update
-            return _rounded_sum(param, update, seed) - param.astype(jnp.float32)
+            return _rounded_sum(param, update, noise) - param.astype(jnp.float32)
 
-        updates = _map(distance, params, updates, hashing.derive_seed(seed, state.count))
+        updates = _map(distance, params, updates, hashing.derive_seed(_WEIGHTS, seed, state.count))
         # It may wrap around, which only the noise sees.
         return updates, StochasticRoundState(state.count + 1)
 
@@ -81,48 +80,54 @@ def stochastic_round(seed: int = 0) -> optax.GradientTransformation:
 
 def apply_at_step(params: Any, updates: Any, count: jax.Array) -> Any:
     """What `optax.apply_updates` gives after `stochastic_round()` has counted that many steps."""
-    return _apply(params, updates, hashing.derive_seed(0, count))
+    return _apply(params, updates, hashing.derive_seed(_WEIGHTS, 0, count))
+
+
+def fingerprint(params: Any) -> jax.Array:
+    """A uint32 that changes when any 16-bit parameter does."""
+    total = jnp.uint32(0)
+    for index, param in enumerate(filter(_is_narrow, jax.tree.leaves(params))):
+        words = hashing.Noise(jnp.uint32(_WEIGHTS), None, hashing.salt(index)).words(param.shape)
+        bits = jax.lax.bitcast_convert_type(param, jnp.uint16).astype(jnp.uint32)
+        total += hashing.scramble(words + bits).sum(dtype=jnp.uint32)
+    return total
 
 
 def _apply(params: Any, updates: Any, seed: jax.Array) -> Any:
-    def apply(param: Any, update: Any, seed: jax.Array) -> Any:
+    def apply(param: Any, update: Any, noise: hashing.Noise) -> Any:
         if param is None or update is None:
             return param
         if not _is_narrow(param):
             return optax.apply_updates(param, update)
-        return _rounded_sum(param, update, seed).astype(param.dtype)
+        return _rounded_sum(param, update, noise).astype(param.dtype)
 
     return _map(apply, params, updates, seed)
 
 
 def _map(function: Callable[..., Any], params: Any, updates: Any, seed: jax.Array) -> Any:
-    indices = itertools.count()
+    # Gaps are counted, so that the groups of `optax.partition` do not share noise.
+    def is_gap(node: Any) -> bool:
+        return node is None or _is_masked(node)
+
+    salts = iter(xla.salts(len(jax.tree.leaves(params, is_leaf=is_gap)), seed))
 
     def seeded(param: Any, update: Any) -> Any:
-        return function(param, update, seed + np.uint32(next(indices) * _STRIDE % 2**32))
+        noise = hashing.Noise(seed, None, next(salts))
+        return update if _is_masked(param) else function(param, update, noise)
 
-    return jax.tree.map(seeded, params, updates, is_leaf=lambda leaf: leaf is None)
+    return jax.tree.map(seeded, params, updates, is_leaf=is_gap)
+
+
+def _is_masked(node: Any) -> bool:
+    return isinstance(node, optax.MaskedNode)
 
 
 def _is_narrow(param: Any) -> bool:
-    return param is not None and jnp.result_type(param) in (jnp.bfloat16, jnp.float16)
+    return param is not None and jnp.result_type(param) in SIXTEEN_BITS
 
 
 @jax.jit
-def _rounded_sum(param: jax.Array, update: jax.Array, seed: jax.Array) -> jax.Array:
-    """In float32, one of the two values of the parameter's dtype that lie around the sum."""
-    exact = param.astype(jnp.float32) + jnp.asarray(update, jnp.float32)
-    words = xla.computed_once(hashing.noise(exact.shape, seed))
-    noise, bits = sum(words[1:], words[0]), jax.lax.bitcast_convert_type(exact, jnp.uint32)
-    if param.dtype == jnp.bfloat16:
-        # A carry out of the lower half rounds up, as often as that half is large.
-        rounded = jax.lax.bitcast_convert_type((bits + (noise >> 16)) >> 16 << 16, jnp.float32)
-    else:
-        # Below float16's smallest normal number its spacing no longer shrinks.
-        exponent = jnp.clip(bits << 1 >> 24, np.uint32(127 - 14), np.uint32(127 + 16)) - 10
-        spacing, inverse = (
-            jax.lax.bitcast_convert_type(e << 23, jnp.float32) for e in (exponent, 254 - exponent)
-        )
-        dither = (noise >> 20).astype(jnp.float32) / 2**12
-        rounded = jnp.floor(exact * inverse + dither) * spacing
-    return jnp.where(jnp.isfinite(exact), rounded, exact)
+def _rounded_sum(param: jax.Array, update: jax.Array, noise: hashing.Noise) -> jax.Array:
+    return at_random(
+        param.astype(jnp.float32) + jnp.asarray(update, jnp.float32), param.dtype, noise
+    )
