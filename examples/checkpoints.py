@@ -15,12 +15,16 @@ import dosa_optax as dosa
 from examples.cli import InputError
 from examples.options import TrainOptions
 
+MAY_CHANGE = {"may_change": True}
+"""The metadata of an option that may differ when a run resumes."""
+
 
 def settings(options: TrainOptions) -> dict[str, Any]:
     """The options that decide the result, as JSON values."""
     values = json.loads(json.dumps(dataclasses.asdict(options), default=str))
     del values["output"], values["checkpoint_every"]
-    return values
+    free = [field.name for field in dataclasses.fields(options) if field.metadata == MAY_CHANGE]
+    return {name: value for name, value in values.items() if name not in free}
 
 
 @contextlib.contextmanager
@@ -33,7 +37,8 @@ def open_checkpoints(options: TrainOptions) -> Iterator[ocp.CheckpointManager | 
         options.output.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"--output: cannot create {options.output}: {error.strerror}.") from None
-    policy = ocp.CheckpointManagerOptions(max_to_keep=1)
+    # Orbax removes a checkpoint only once the next is whole. A killed save leaves a draft behind.
+    policy = ocp.CheckpointManagerOptions(max_to_keep=1, cleanup_tmp_directories=True)
     with ocp.CheckpointManager(options.output.resolve() / "checkpoints", options=policy) as manager:
         yield manager
 
@@ -51,23 +56,43 @@ def restore(
     tx: optax.GradientTransformation,
     options: TrainOptions,
 ) -> tuple[int, Any]:
-    """The latest step and its state, or step 0 and `state` if nothing was saved yet."""
+    """The latest step and its state, or step 0 and `state` if nothing was saved yet.
+
+    It consumes `state`, since a device that the model fills has no room for two.
+    """
     step = manager.latest_step()
     if step is None:
         return 0, state
     saved = manager.restore(step, args=ocp.args.Composite(settings=ocp.args.JsonRestore()))
-    for name, value in settings(options).items():
-        if saved["settings"].get(name) != value:
-            raise InputError(
-                f"{options.output} holds a run with --{name.replace('_', '-')} "
-                f"{saved['settings'].get(name)}, not {value}. Repeat it or choose another --output."
-            )
+    _require_same_run(saved["settings"], options)
+    state = _released(state)
     if options.optimizer == "dosa" and _is_format_1(manager, step):
         return step, _migrated(manager, step, state, tx)
     restored = manager.restore(step, args=ocp.args.Composite(state=ocp.args.StandardRestore(state)))
     if options.optimizer == "dosa":
         dosa.check_state(restored["state"])
     return step, restored["state"]
+
+
+def _require_same_run(saved: dict[str, Any], options: TrainOptions) -> None:
+    # An option that is newer than the checkpoint had its default.
+    defaults = {field.name: field.default for field in dataclasses.fields(options)}
+    saved = json.loads(json.dumps(defaults, default=str)) | saved
+    for name, value in settings(options).items():
+        if saved[name] != value:
+            raise InputError(
+                f"{options.output} holds a run with --{name.replace('_', '-')} {saved[name]}, "
+                f"not {value}. Repeat it or choose another --output."
+            )
+
+
+def _released(state: Any) -> Any:
+    """Frees the arrays, and returns their shapes and placements."""
+    shapes = jax.tree.map(ocp.utils.to_shape_dtype_struct, state)
+    for leaf in jax.tree.leaves(state):
+        if isinstance(leaf, jax.Array):
+            leaf.delete()
+    return shapes
 
 
 def _saved_shapes(manager: ocp.CheckpointManager, step: int) -> Any:

@@ -47,6 +47,7 @@ def main(options: Options) -> dict[str, Any]:
         )
 
     train, heldout = pretrained.token_windows(folder, train_text, heldout_text, options.context)
+    pretrained.require_known_tokens(config.vocabulary, train, heldout)
     heldout = text.spread_evenly(heldout, options.heldout_windows)
 
     params = pretrained.load_params(folder, config)

@@ -1,20 +1,48 @@
-"""Fine-tunes all of a Llama-style model, stepping each layer inside the backward pass."""
+"""Fine-tunes all of a Llama, Qwen or Mistral, stepping each layer inside the backward pass."""
 
 import dataclasses
+import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
-from examples import cli, llama, llama_weights, loop, pretrained, text
-from examples.language_model import language_task
+import jax
+
+# Otherwise `transformers` warns that PyTorch is missing, which this example does not need.
+os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+
+from examples import (
+    attention,
+    chat_tokens,
+    chats,
+    cli,
+    fit,
+    llama,
+    llama_settings,
+    llama_weights,
+    loop,
+    pretrained,
+    text,
+)
+from examples.checkpoints import MAY_CHANGE
+from examples.llama_task import Rows, llama_task
 from examples.options import TrainOptions
+
+EXPORT = "export"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options(TrainOptions):
-    """Fine-tunes a Llama-style model from Hugging Face weights on your own text."""
+    """Fine-tunes a Llama, Qwen or Mistral from Hugging Face on your own chats or text."""
 
-    text: tuple[Path, ...]
-    """Text files to train on."""
+    chats: tuple[Path, ...] = ()
+    """JSON Lines files to train on, with "messages", or "prompt" and "completion"."""
+    heldout_chats: tuple[Path, ...] = ()
+    """Chats to evaluate on. Without them, up to a tenth of --chats is held out."""
+    chat_template: Path | None = None
+    """A Jinja file that replaces the model's chat template, in the export too."""
+    text: tuple[Path, ...] = ()
+    """Text files to train on, in place of --chats."""
     heldout_text: tuple[Path, ...] = ()
     """Text files to evaluate on. Without them, the last tenth of --text is held out."""
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -27,35 +55,111 @@ class Options(TrainOptions):
     microbatches: int = 1
     """Parts of a batch that go through each layer in turn. It needs --optimizer dosa."""
     context: int = 128
-    """Tokens in a training window."""
+    """Tokens in a window of text, and the most in a chat."""
     heldout_windows: int = 32
-    """Evaluate on at most this many windows, spread evenly over the held-out text."""
+    """Evaluate on at most this many windows or chats, spread evenly over those held out."""
+    evaluate_every: int = dataclasses.field(default=100, metadata=MAY_CHANGE)
+    """Steps between reports of the held-out loss."""
+    memory_gib: float | None = dataclasses.field(default=None, metadata=MAY_CHANGE)
+    """The memory that a step must fit in, if not what the device reports."""
+    fused_attention: bool = dataclasses.field(default=True, metadata=MAY_CHANGE)
+    """Use cuDNN's attention on the cards that have it."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        cli.require_positive(self, "context", "heldout_windows", "microbatches")
-        if not self.text:
-            raise cli.InputError("--text needs at least one file.")
+        cli.require_positive(self, "context", "heldout_windows", "microbatches", "evaluate_every")
+        if self.memory_gib is not None:
+            cli.require_positive(self, "memory_gib")
+        if bool(self.text) == bool(self.chats):
+            raise cli.InputError("Pass at least one file to either --chats or --text, not both.")
+        if self.text and (self.heldout_chats or self.chat_template):
+            raise cli.InputError("--heldout-chats and --chat-template need --chats, not --text.")
+        if self.chats and self.heldout_text:
+            raise cli.InputError("--heldout-text needs --text. With --chats, pass --heldout-chats.")
         if self.batch_size % self.microbatches:
             raise cli.InputError("--batch-size must be a multiple of --microbatches.")
         if self.microbatches > 1 and self.optimizer != "dosa":
             raise cli.InputError("--microbatches needs --optimizer dosa. Leave one of them out.")
+        if self.output and (self.output / EXPORT).resolve() == Path(self.model).resolve():
+            raise cli.InputError("The export would replace --model. Choose another --output.")
+
+
+Tokenize = Callable[[Path], tuple[Rows, Rows]]
+"""From a model's folder to the training rows and the held-out ones."""
+
+
+def read_text(options: Options) -> Tokenize:
+    train_text = text.read_texts(options.text, "--text")
+    heldout_text = text.read_texts(options.heldout_text, "--heldout-text")
+
+    def tokenize(folder: Path) -> tuple[Rows, Rows]:
+        train, heldout = pretrained.token_windows(folder, train_text, heldout_text, options.context)
+        heldout = text.spread_evenly(heldout, options.heldout_windows)
+        return Rows.all_labelled(train), Rows.all_labelled(heldout)
+
+    return tokenize
+
+
+def read_chats(options: Options, template: str | None) -> Tokenize:
+    train = chats.read_chats(options.chats, "--chats")
+    heldout = chats.read_chats(options.heldout_chats, "--heldout-chats")
+    train, heldout = chats.split(train, heldout, options.heldout_windows)
+
+    def tokenize(folder: Path) -> tuple[Rows, Rows]:
+        tokenizer = chat_tokens.load_tokenizer(folder, template)
+        return (
+            chat_tokens.to_rows(tokenizer, train, options.context, "training"),
+            chat_tokens.to_rows(tokenizer, heldout, options.context, "held-out"),
+        )
+
+    return tokenize
+
+
+def prepare(
+    config: llama.LlamaConfig, train: Rows, heldout: Rows, options: Options
+) -> tuple[loop.Task, loop.Trainer]:
+    """Compiles the step from shapes, and refuses it if it would not fit."""
+    has_kernel = attention.has_fused_kernel(jax.devices()[0], options.dtype, config.head_width)
+    config = dataclasses.replace(config, fused_attention=options.fused_attention and has_kernel)
+    task = llama_task(config, train, heldout, options.microbatches)
+    task = dataclasses.replace(task, evaluate_every=options.evaluate_every)
+    batch = next(loop.batches(train, options.batch_size, options.seed, 0))
+    trainer = loop.make_trainer(task, options)
+    print("Compiling the step, to see whether it fits.", flush=True)
+    peak = fit.peak(trainer, llama.param_shapes(config, options.dtype), batch)
+    fit.check(peak, options.memory_gib, options, options.dtype, options.microbatches)
+    return task, trainer
 
 
 def main(options: Options) -> dict[str, Any]:
-    # Read the text first, so that a wrong path fails before a long download.
-    train_text = text.read_texts(options.text, "--text")
-    heldout_text = text.read_texts(options.heldout_text, "--heldout-text")
-    folder = llama_weights.find_model(options.model)
-    config = llama_weights.load_config(folder)
-    train, heldout = pretrained.token_windows(folder, train_text, heldout_text, options.context)
+    # Whatever can be refused without the weights is refused before their long download.
+    template = None
+    if options.chat_template is not None:
+        template = text.read_text(options.chat_template, "--chat-template")
+    tokenize = read_chats(options, template) if options.chats else read_text(options)
+    folder = llama_weights.find_model(options.model, weights=False)
+    planned = llama_settings.read(folder)
+    train, heldout = tokenize(folder)
+    pretrained.require_known_tokens(planned.vocabulary, train.tokens, heldout.tokens)
+    task, trainer = prepare(planned, train, heldout, options)
+    if options.output is None:
+        print("Nothing will be saved, since there is no --output.")
 
-    heldout = text.spread_evenly(heldout, options.heldout_windows)
-    task = language_task(config, train, heldout, llama.next_token_loss)
-    task = dataclasses.replace(task, stacked=llama.stacked, microbatches=options.microbatches)
+    folder = llama_weights.find_model(options.model)
+    if (config := llama_weights.load_config(folder)) != planned:
+        print("The stored head differs from the embedding, so the two are not tied.")
+        task, trainer = prepare(config, train, heldout, options)
     params = llama_weights.load_params(folder, config, options.dtype)
-    return loop.train_and_report(task, params, None, options)
+    before = loop.evaluate(task, loop.TrainState(params, None, ()), options.batch_size)
+    print(f"step 0: held-out loss {before['loss']:.4f}", flush=True)
+    state = loop.train(task, params, None, options, trainer)
+    results = loop.report(task, state, before, options)
+    if options.output is not None:
+        llama_weights.export(state.params, folder, options.output / EXPORT, template)
+        print(f"The model is in {options.output / EXPORT}.")
+    return results
 
 
 if __name__ == "__main__":
+    fit.claim_the_card()
     cli.run(main, Options)

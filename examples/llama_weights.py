@@ -1,52 +1,84 @@
-"""Llama-style checkpoints in Hugging Face's format."""
+"""Reads and writes the decoder as a Hugging Face folder."""
 
+import dataclasses
 import json
+import math
+import shutil
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import huggingface_hub
 import jax
 import numpy as np
-import safetensors
+import safetensors.numpy
 from jax.typing import DTypeLike
 
-from examples import llama
+from examples import llama, llama_settings, tensors
 from examples.cli import InputError
 
-_FILES = ("config.json", "tokenizer.json", "model*.safetensors")
-# Settings that other checkpoints change and `llama.logits` does not implement.
-_REQUIRED_SETTINGS = {
-    "model_type": "llama",
-    "hidden_act": "silu",
-    "attention_bias": False,
-    "mlp_bias": False,
-    "rope_type": "default",
-}
-_STORED_NAMES = {
-    "embed": "model.embed_tokens",
-    "norm": "model.norm",
-    "head": "lm_head",
+SHARD_BYTES = 4 * 10**9
+_REQUIRED = ("config.json", "tokenizer.json")
+# An export keeps these as they are.
+_COMPANIONS = (
+    "generation_config.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.*",
+    "additional_chat_templates/*",
+)
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_ENDS = {"embed": _EMBEDDING, "norm": "model.norm.weight", "head": _HEAD}
+_MODULES = {
     "attention_norm": "input_layernorm",
     "mlp_norm": "post_attention_layernorm",
+    "query_norm": "self_attn.q_norm",
+    "key_norm": "self_attn.k_norm",
     **{name: f"self_attn.{name[0]}_proj" for name in ("query", "key", "value", "out")},
     **{name: f"mlp.{name}_proj" for name in ("gate", "up", "down")},
 }
 
 
-def find_model(name_or_folder: str) -> Path:
-    """A folder with the configuration, the tokenizer and the weights, downloaded if need be."""
+class _Piece(NamedTuple):
+    """One stored tensor is `array[index]`, transposed unless it is the embedding."""
+
+    name: str
+    index: tuple[int, ...]
+
+    def turn(self, array: np.ndarray) -> np.ndarray:
+        return array if self.name == _EMBEDDING else array.T
+
+
+def _pieces(path: jax.tree_util.KeyPath, shape: tuple[int, ...]) -> list[_Piece]:
+    key = path[-1].key
+    if len(path) == 1:
+        return [_Piece(_ENDS[key], ())]
+    name = f"{_MODULES[key.removesuffix('_bias')]}.{'bias' if key.endswith('_bias') else 'weight'}"
+    return [_Piece(f"model.layers.{layer}.{name}", (layer,)) for layer in range(shape[0])]
+
+
+def _by_name(params: llama.Params) -> dict[str, tuple[_Piece, jax.Array]]:
+    leaves = jax.tree.leaves_with_path(params)
+    return {piece.name: (piece, x) for path, x in leaves for piece in _pieces(path, x.shape)}
+
+
+def find_model(name_or_folder: str, weights: bool = True) -> Path:
+    """The model's folder, downloaded if need be, with or without its weights."""
     folder = Path(name_or_folder)
+    required = [*_REQUIRED, tensors.SHARDS] if weights else [*_REQUIRED]
     if not folder.is_dir():
+        wanted = [*required, *_COMPANIONS, *([tensors.INDEX] if weights else [])]
         try:
-            folder = Path(
-                huggingface_hub.snapshot_download(name_or_folder, allow_patterns=[*_FILES])
-            )
+            folder = Path(huggingface_hub.snapshot_download(name_or_folder, allow_patterns=wanted))
         except (OSError, ValueError) as error:
             raise InputError(
-                f"--model: {name_or_folder} is not a folder and could not be downloaded. "
-                f"Pass a folder or a name on the Hugging Face Hub.\n{error}"
+                f"--model: {name_or_folder} is not a folder and could not be downloaded. Pass a "
+                "folder or a name on the Hugging Face Hub. For a gated model, run `hf auth login` "
+                f"first.\n{error}"
             ) from None
-    if missing := [pattern for pattern in _FILES if not any(folder.glob(pattern))]:
+    if missing := [pattern for pattern in required if not any(folder.glob(pattern))]:
         raise InputError(
             f"--model: {folder} lacks {', '.join(missing)}. "
             "Save both the model and its tokenizer there with save_pretrained."
@@ -55,57 +87,78 @@ def find_model(name_or_folder: str) -> Path:
 
 
 def load_config(folder: Path) -> llama.LlamaConfig:
-    stored = json.loads((folder / "config.json").read_bytes())
-    # Versions of `transformers` keep the rotary settings in different places.
-    rope = stored.get("rope_parameters") or stored.get("rope_scaling") or {}
-    stored |= rope | {"rope_type": rope.get("rope_type", rope.get("type", "default"))}
-    for name, required in _REQUIRED_SETTINGS.items():
-        if stored.get(name, required) != required:
-            raise InputError(
-                f"--model has {name}={stored[name]!r}, and this example needs {required!r}. "
-                "Choose another model, or add that to examples/llama.py."
-            )
-    width, heads = stored["hidden_size"], stored["num_attention_heads"]
-    return llama.LlamaConfig(
-        vocabulary=stored["vocab_size"],
-        width=width,
-        hidden=stored["intermediate_size"],
-        depth=stored["num_hidden_layers"],
-        heads=heads,
-        key_heads=stored.get("num_key_value_heads") or heads,
-        head_width=stored.get("head_dim") or width // heads,
-        tie_head=stored.get("tie_word_embeddings", False),
-        norm_epsilon=stored["rms_norm_eps"],
-        rope_base=float(stored.get("rope_theta", 10_000)),
-    )
+    """As `config.json` has it, except that a stored head which differs is not tied."""
+    config = llama_settings.read(folder)
+    tied = config.tie_head and tensors.Tensors(folder).tie(_EMBEDDING, _HEAD)
+    return dataclasses.replace(config, tie_head=tied)
 
 
-def load_params(folder: Path, config: llama.LlamaConfig, dtype: DTypeLike) -> Any:
-    """Stacks each tensor on the host, so that the device never holds it twice."""
-
-    def read(name: str, shape: tuple[int, ...], transposed: bool) -> np.ndarray:
-        array = files[name].get_tensor(name) if name in files else np.empty(0)
-        array = array.T if transposed else array
-        if array.shape != shape:
-            raise InputError(
-                f"--model: the weights have no {name} of the shape that config.json calls for. "
-                "Take all files from one model."
-            )
-        return array.astype(dtype)
+def load_params(folder: Path, config: llama.LlamaConfig, dtype: DTypeLike) -> llama.Params:
+    """Fills one stack at a time on the host, so that neither side holds the model twice."""
 
     def load(path: jax.tree_util.KeyPath, expected: jax.ShapeDtypeStruct) -> jax.Array:
-        key = path[-1].key
-        name = f"{_STORED_NAMES[key]}.weight"
-        if len(path) == 1:
-            return jax.device_put(read(name, expected.shape, key == "head"))
-        layers = (f"model.layers.{index}.{name}" for index in range(config.depth))
-        return jax.device_put(np.stack([read(each, expected.shape[1:], True) for each in layers]))
+        array = np.empty(expected.shape, expected.dtype)
+        for piece in _pieces(path, expected.shape):
+            target = piece.turn(array[piece.index])
+            target[...] = stored.read(piece.name, target.shape)
+        return jax.device_put(array).block_until_ready()
 
-    try:
-        opened = [safetensors.safe_open(path, "numpy") for path in folder.glob(_FILES[-1])]
-        files = {name: file for file in opened for name in file.keys()}  # noqa: SIM118
-        return jax.tree.map_with_path(load, llama.param_shapes(config, dtype))
-    except safetensors.SafetensorError as error:
-        raise InputError(
-            f"--model: the weights in {folder} are damaged ({error}). Download them again."
-        ) from None
+    shapes, stored = llama.param_shapes(config, dtype), tensors.Tensors(folder)
+    if config.tie_head:
+        stored.tie(_EMBEDDING, _HEAD)
+    stored.require_only(_by_name(shapes), buffers=("rotary_emb.inv_freq",))
+    return jax.tree.map_with_path(load, shapes)
+
+
+def export(params: llama.Params, source: Path, target: Path, chat_template: str | None) -> None:
+    """Writes `params` with the configuration and tokenizer of `source`.
+
+    `target` appears by a rename, so it is never half written.
+    """
+    draft, former = target.with_suffix(".partial"), target.with_suffix(".former")
+    for leftover in (draft, former):
+        shutil.rmtree(leftover, ignore_errors=True)
+    draft.mkdir(parents=True)
+    for pattern in _COMPANIONS:
+        for path in filter(Path.is_file, source.glob(pattern)):
+            copy = draft / path.relative_to(source)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
+    if chat_template is not None:
+        (draft / "chat_template.jinja").write_text(chat_template, encoding="utf-8")
+    settings = json.loads((source / "config.json").read_bytes())
+    # Versions of `transformers` differ in what they call the dtype.
+    settings |= dict.fromkeys(("dtype", "torch_dtype"), params["embed"].dtype.name)
+    settings["tie_word_embeddings"] = "head" not in params
+    (draft / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
+    _write_weights(params, draft)
+    if target.exists():
+        target.rename(former)
+    draft.rename(target)
+    shutil.rmtree(former, ignore_errors=True)
+
+
+def _write_weights(params: llama.Params, folder: Path) -> None:
+    """The host holds one shard at a time."""
+
+    def nbytes(entry: tuple[_Piece, jax.Array]) -> int:
+        piece, array = entry
+        return math.prod(array.shape[len(piece.index) :]) * array.dtype.itemsize
+
+    def fetch(piece: _Piece, array: jax.Array) -> np.ndarray:
+        return np.ascontiguousarray(piece.turn(np.asarray(array[piece.index])))
+
+    entries = _by_name(params)
+    split = huggingface_hub.split_state_dict_into_shards_factory(
+        entries,
+        get_storage_size=nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=SHARD_BYTES,
+    )
+    for file, names in split.filename_to_tensors.items():
+        safetensors.numpy.save_file(
+            {name: fetch(*entries[name]) for name in names}, folder / file, {"format": "pt"}
+        )
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        (folder / tensors.INDEX).write_text(json.dumps(index, indent=2) + "\n")

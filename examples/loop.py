@@ -1,5 +1,6 @@
 """The training loop that the examples share."""
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -10,15 +11,20 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import optax
+from jax.typing import ArrayLike
 from tqdm import tqdm
 
 import dosa_optax as dosa
 from examples import checkpoints
 from examples.cli import InputError
 from examples.options import TrainOptions, make_optimizer
+from examples.speed import Speed
 
 ADAMW_BYTES_PER_PARAMETER = 8
 MAX_GRADIENT_NORM = 1.0
+
+Batch = Any
+"""A pytree of arrays, one example to a row."""
 
 
 class TrainState(NamedTuple):
@@ -43,6 +49,22 @@ class Task:
     """A mask of the scanned tensors. With one, DOSA steps inside the backward pass."""
     microbatches: int = 1
     """For that step, and a task without `model_state`."""
+    weigh: Callable[[Batch], ArrayLike] | None = None
+    """How many terms a batch's means have, if not one for each row."""
+    count_tokens: Callable[[Batch], int] | None = None
+    """With it, the loop reports tokens a second."""
+    evaluate_every: int | None = None
+    """Steps between reports of the held-out loss."""
+
+
+class Trainer(NamedTuple):
+    tx: optax.GradientTransformation
+    step: jax.stages.Wrapped
+    """`(state, batch, step) -> (state, loss)`, which consumes `state`."""
+
+    def init(self, params: optax.Params) -> optax.OptState:
+        with _blaming_the_optimizer():
+            return jax.jit(self.tx.init)(params)
 
 
 def _row_count(examples: Any) -> int:
@@ -71,27 +93,51 @@ def batches(examples: Any, batch_size: int, seed: int, first_step: int) -> Itera
 
 
 def evaluate(task: Task, state: TrainState, batch_size: int) -> dict[str, float]:
-    count, totals = _row_count(task.heldout), dict[str, float]()
-    for start in tqdm(range(0, count, batch_size), "evaluating", leave=False, mininterval=1):
-        batch = _take(task.heldout, slice(start, start + batch_size))
+    """Means over the held-out data, taken a microbatch at a time."""
+    size, weigh = batch_size // task.microbatches, task.weigh or _row_count
+    whole, totals = np.asarray(weigh(task.heldout)), dict[str, float]()
+    starts = range(0, _row_count(task.heldout), size)
+    for start in tqdm(starts, "evaluating", leave=False, mininterval=1):
+        batch = _take(task.heldout, slice(start, start + size))
+        share = float(np.asarray(weigh(batch)) / whole)
         for name, mean in jax.jit(task.evaluate)(state.params, state.model_state, batch).items():
-            totals[name] = totals.get(name, 0.0) + float(mean) * _row_count(batch) / count
+            totals[name] = totals.get(name, 0.0) + float(mean) * share
     return totals
 
 
-def make_step(task: Task, options: TrainOptions) -> tuple[optax.GradientTransformation, Any]:
-    """The optimizer, and `(params, opt_state, *arguments) -> ((loss, aux), params, opt_state)`."""
-    optimizer = make_optimizer(options, task.sharding, task.stacked)
+def make_trainer(task: Task, options: TrainOptions) -> Trainer:
+    with _blaming_the_optimizer():
+        optimizer = make_optimizer(options, task.sharding, task.stacked)
+    return trainer_with(optimizer, task, options)
+
+
+def trainer_with(
+    optimizer: optax.GradientTransformation, task: Task, options: TrainOptions
+) -> Trainer:
+    one_step: Callable[..., Any]
     if task.stacked is not None and options.optimizer == "dosa":
-        return optimizer, dosa.value_and_step(
+        tx, weigh = optimizer, task.weigh
+        one_step = dosa.value_and_step(
             task.loss,
-            optimizer,
+            tx,
             has_aux=True,
             max_norm=MAX_GRADIENT_NORM,
             microbatches=task.microbatches,
+            weigh=None if weigh is None else lambda model_state, batch, key: weigh(batch),
         )
-    tx = clipped(optimizer)
-    return tx, ordinary_step(task.loss, tx)
+    else:
+        tx = clipped(optimizer)
+        one_step = ordinary_step(task.loss, tx)
+    step = functools.partial(advance, one_step, options.seed)
+    return Trainer(tx, jax.jit(step, donate_argnums=0))
+
+
+@contextlib.contextmanager
+def _blaming_the_optimizer() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise InputError(f"--optimizer: {error}") from error
 
 
 def clipped(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
@@ -119,45 +165,64 @@ def advance(
 
 
 def steps(
-    train_step: Callable[..., Any], state: TrainState, data: Iterator[Any], done: int, total: int
+    train_step: Callable[..., Any],
+    state: TrainState,
+    data: Iterator[Batch],
+    done: int,
+    total: int,
+    speed: Speed | None = None,
 ) -> Iterator[tuple[int, TrainState, float]]:
     """Each step's number, its state, which is valid until the next, and its loss."""
+    speed = speed or Speed(None)
     with tqdm(desc="training", initial=done, total=total, mininterval=1) as bar:
-        for step in range(done + 1, total + 1):
-            state, loss = train_step(state, next(data), step)
-            bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
+        for step, batch in zip(range(done + 1, total + 1), data, strict=False):
+            with speed.timing(batch):
+                state, loss = train_step(state, batch, step)
+                loss = float(loss)
+            bar.set_postfix_str(f"loss {loss:.3f}{speed.suffix()}", refresh=False)
             bar.update()
-            yield step, state, float(loss)
+            yield step, state, loss
 
 
-def train(task: Task, params: Any, model_state: Any, options: TrainOptions) -> TrainState:
+def train(
+    task: Task,
+    params: Any,
+    model_state: Any,
+    options: TrainOptions,
+    trainer: Trainer | None = None,
+) -> TrainState:
     """Trains to `options.steps`, from the latest checkpoint if there is one. Consumes `params`."""
-    try:
-        tx, one_step = make_step(task, options)
-        done, state = 0, TrainState(params, model_state, jax.jit(tx.init)(params))
-    except ValueError as error:
-        raise InputError(f"--optimizer {options.optimizer}: {error}") from error
-
-    train_step = jax.jit(functools.partial(advance, one_step, options.seed), donate_argnums=0)
+    trainer, speed = trainer or make_trainer(task, options), Speed(task.count_tokens)
+    done, state = 0, TrainState(params, model_state, trainer.init(params))
     with checkpoints.open_checkpoints(options) as manager:
         if manager is not None:
-            done, state = checkpoints.restore(manager, state, tx, options)
+            done, state = checkpoints.restore(manager, state, trainer.tx, options)
         data = batches(task.train, options.batch_size, options.seed, done)
-        for step, state, loss in steps(train_step, state, data, done, options.steps):  # noqa: B020
+        for step, state, loss in steps(trainer.step, state, data, done, options.steps, speed):  # noqa: B020
             if not math.isfinite(loss):
                 raise InputError(f"The loss is {loss} at step {step}. Lower --learning-rate.")
-            due = step % options.checkpoint_every == 0 or step == options.steps
-            if manager is not None and due:
+            last = step == options.steps
+            if manager is not None and (last or step % options.checkpoint_every == 0):
                 checkpoints.save(manager, step, state, options)
+            if task.evaluate_every and not last and step % task.evaluate_every == 0:
+                heldout = evaluate(task, state, options.batch_size)["loss"]
+                tqdm.write(f"step {step}: held-out loss {heldout:.4f}{speed.suffix()}")
+    if speed.suffix():
+        print(f"trained to step {options.steps}{speed.suffix()}")
     return state
 
 
 def train_and_report(
     task: Task, params: Any, model_state: Any, options: TrainOptions
 ) -> dict[str, Any]:
-    """Trains, prints the outcome, and returns what it writes to `results.json`."""
     before = evaluate(task, TrainState(params, model_state, ()), options.batch_size)
-    state = train(task, params, model_state, options)
+    return report(task, train(task, params, model_state, options), before, options)
+
+
+def report(
+    task: Task, state: TrainState, before: dict[str, float], options: TrainOptions
+) -> dict[str, Any]:
+    """Prints the outcome, and returns what it writes to `results.json`."""
     after = evaluate(task, state, options.batch_size)
     leaves = jax.tree.leaves(state.opt_state)
     state_bytes = sum(leaf.nbytes for leaf in leaves)

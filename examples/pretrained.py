@@ -9,11 +9,11 @@ import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors
 import tokenizers
 
 from examples import gpt
 from examples.cli import InputError
+from examples.tensors import Tensors
 from examples.text import split_windows, windows
 
 FILES = ("config.json", "model.safetensors", "tokenizer.json")
@@ -89,25 +89,18 @@ def load_config(folder: Path) -> gpt.GPTConfig:
 def load_params(folder: Path, config: gpt.GPTConfig) -> Any:
     """Float32 parameters for `gpt.GPT`. GPT-2 stores kernels as `[in, out]`, like Flax."""
 
-    def load(path: jax.tree_util.KeyPath, expected: jax.ShapeDtypeStruct) -> jax.Array:
+    def stored_name(path: jax.tree_util.KeyPath) -> str:
         parts = jax.tree_util.keystr(path, simple=True, separator="/").split("/")
-        name = ".".join(_STORED_NAMES.get(part, part.replace("block_", "h.")) for part in parts)
-        if name not in keys or tuple(weights.get_slice(keys[name]).get_shape()) != expected.shape:
-            raise InputError(
-                f"--model: model.safetensors has no {name} of shape {expected.shape}, "
-                "which config.json calls for. Take both files from one model."
-            )
-        return jnp.asarray(weights.get_tensor(keys[name]), jnp.float32)
+        return ".".join(_STORED_NAMES.get(part, part.replace("block_", "h.")) for part in parts)
 
-    try:
-        with safetensors.safe_open(folder / "model.safetensors", "numpy") as weights:
-            stored_keys = weights.keys()
-            keys = {key.removeprefix("transformer."): key for key in stored_keys}
-            return jax.tree.map_with_path(load, gpt.param_shapes(config))
-    except safetensors.SafetensorError as error:
-        raise InputError(
-            f"--model: model.safetensors in {folder} is damaged ({error}). Download it again."
-        ) from None
+    def load(name: str, expected: jax.ShapeDtypeStruct) -> jax.Array:
+        return jnp.asarray(stored.read(name, expected.shape), jnp.float32)
+
+    shapes, stored = gpt.param_shapes(config), Tensors(folder, prefix="transformer.")
+    names = jax.tree.map_with_path(lambda path, _: stored_name(path), shapes)
+    stored.tie("wte.weight", "lm_head.weight")
+    stored.require_only(jax.tree.leaves(names), buffers=(".attn.bias", ".attn.masked_bias"))
+    return jax.tree.map(load, names, shapes)
 
 
 def tokenize(folder: Path, text: str) -> np.ndarray:
@@ -138,3 +131,13 @@ def token_windows(
         return split_windows(tokens, context, "--text")
     heldout = tokenize(folder, heldout_text)
     return windows(tokens, context, "--text"), windows(heldout, context, "--heldout-text")
+
+
+def require_known_tokens(vocabulary: int, *tokens: np.ndarray) -> None:
+    """JAX reads past the end of an embedding without an error."""
+    if (largest := max(each.max() for each in tokens)) >= vocabulary:
+        raise InputError(
+            f"--model: the tokenizer gives token {largest}, but the embedding has only "
+            f"{vocabulary} rows. Use the model's own tokenizer, or save the model again after "
+            "resize_token_embeddings."
+        )

@@ -77,8 +77,15 @@ def test_it_learns_and_resumes(folder, monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"rope_scaling": {"rope_type": "llama3"}}, "rope_type='llama3'"),
-        ({"attention_bias": True}, "attention_bias=True"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type='dynamic'"),
+        ({"rope_scaling": {"rope_type": "llama3"}}, r"(?s)config\.json is not valid.*low_freq"),
+        ({"attention_bias": True}, r"no model\.layers\.0\.self_attn\.k_proj\.bias"),
+        ({"model_type": "gemma"}, "model_type='gemma'"),
+        ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config=.*fp8"),
+        ({"hidden_size": "wide"}, r"(?s)config\.json is not valid.*hidden_size"),
+        ({"num_hidden_layers": 1}, r"unread: model\.layers\.1\."),
         ({"num_hidden_layers": 3}, r"no model\.layers\.2\."),
     ],
 )

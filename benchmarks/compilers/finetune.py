@@ -1,0 +1,51 @@
+"""The peak of `examples.finetune_llama`'s own step on 7B and 8B models, under the H100's compiler.
+
+python -m benchmarks.compilers.finetune --model llama-3.1-8b --context 4096
+"""
+
+from typing import Literal
+
+import jax
+import numpy as np
+import tyro
+
+import dosa_optax as dosa
+from dosa_optax._accelerators import devices
+from examples import fit, llama, loop
+from examples.llama_task import Rows, llama_task
+from examples.options import TrainOptions, make_optimizer
+
+# The published sizes. Rotary settings and the norms' epsilon take no memory.
+MODELS = {
+    "llama-3.1-8b": llama.LlamaConfig(128256, 4096, 14336, 32, 32, 8, 128),
+    "qwen2.5-7b": llama.LlamaConfig(
+        152064, 3584, 18944, 28, 28, 4, 128, biased=("query", "key", "value")
+    ),
+}
+
+
+def main(
+    model: Literal["llama-3.1-8b", "qwen2.5-7b"],
+    context: int,
+    batch_size: int = 1,
+    budget: str | None = None,
+) -> None:
+    """Each sequence is a microbatch. With no budget the state is the floor and 4-bit momentum."""
+    config = MODELS[model]
+    rows = Rows.all_labelled(np.zeros((batch_size, context + 1), np.int32))
+    task = llama_task(config, rows, rows, microbatches=batch_size)
+    options = TrainOptions(
+        learning_rate=1e-5, steps=1000, batch_size=batch_size, budget=budget or "10%"
+    )
+    optimizer = make_optimizer(options, stacked=task.stacked)
+    if budget is None:
+        no_pool = dosa.Promotion(candidates=False)
+        optimizer = dosa.dosa(1e-5, weight_decay=0.01, promotion=no_pool, stacked=task.stacked)
+    card = jax.sharding.SingleDeviceSharding(devices("h100")[0])
+    params = jax.tree.map(lambda x: x.update(sharding=card), llama.param_shapes(config))
+    peak = fit.peak(loop.trainer_with(optimizer, task, options), params, rows)
+    print(f"{model}, {batch_size} x {context:,} tokens: {peak}")
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

@@ -1,0 +1,44 @@
+"""Causal attention that never holds the scores of a long sequence whole."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+QUERY_BLOCK = 256
+
+
+def has_fused_kernel(device: jax.Device, dtype: DTypeLike, head_width: int) -> bool:
+    """cuDNN's needs an NVIDIA card from Ampere on, 16-bit inputs and a head that suits it."""
+    return (
+        "cuda" in device.client.platform_version
+        and float(device.compute_capability) >= 8
+        and jnp.dtype(dtype).itemsize == 2
+        and head_width in range(8, 129, 8)
+    )
+
+
+def fused(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+    return jax.nn.dot_product_attention(query, key, value, is_causal=True, implementation="cudnn")
+
+
+def in_blocks(query: jax.Array, key: jax.Array, value: jax.Array, window: ArrayLike) -> jax.Array:
+    """On `[batch, length, heads, width]`. A token sees the last `window`, itself among them."""
+    positions = jnp.arange(query.shape[1])
+    # Widened outside the loop, so that the blocks' gradients are summed in float32.
+    wide = key.astype(jnp.float32), value.astype(jnp.float32)
+
+    @jax.checkpoint
+    def attend(queries: jax.Array, own: jax.Array) -> jax.Array:
+        behind = own[:, None] - positions[None]
+        key, value = (each.astype(query.dtype) for each in wide)
+        visible = (behind >= 0) & (behind < window)
+        return jax.nn.dot_product_attention(queries, key, value, mask=visible[None, None])
+
+    count = -(-len(positions) // QUERY_BLOCK)
+    size = -(-len(positions) // count)
+    # The last position repeats to fill the last block.
+    own = jnp.minimum(jnp.arange(count * size), len(positions) - 1).reshape(count, size)
+    padded = jnp.pad(query, [(0, 0), (0, own.size - len(positions)), (0, 0), (0, 0)])
+    blocks = padded.reshape(len(query), count, size, *query.shape[2:]).swapaxes(0, 1)
+    attended = jax.lax.map(lambda block: attend(*block), (blocks, own))
+    return attended.swapaxes(0, 1).reshape(padded.shape)[:, : len(positions)]

@@ -1,0 +1,77 @@
+"""From a Hugging Face `config.json` to the decoder's configuration."""
+
+import json
+from pathlib import Path
+
+import huggingface_hub
+import transformers
+
+from examples import llama, rotary
+from examples.cli import InputError
+
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+
+
+def read(folder: Path) -> llama.LlamaConfig:
+    """`transformers` supplies each family's defaults, and settles old names against new ones."""
+    path = folder / "config.json"
+    try:
+        stored = json.loads(path.read_bytes())
+        _require("model_type", stored.get("model_type", "llama"), FAMILIES)
+        _require("quantization_config", stored.get("quantization_config"), (None,))
+        return _translate(transformers.AutoConfig.for_model(**{"model_type": "llama"} | stored))
+    except InputError:
+        raise
+    except (ValueError, KeyError, TypeError, huggingface_hub.errors.StrictDataclassError) as error:
+        raise InputError(
+            f"--model: {path} is not valid. Correct it or download it again.\n{error}"
+        ) from None
+
+
+def _translate(given: transformers.PreTrainedConfig) -> llama.LlamaConfig:
+    rope = given.rope_parameters
+    _require("hidden_act", given.hidden_act, ("silu",))
+    _require("rope_type", rope.get("rope_type"), tuple(rotary.SCALINGS))
+    _require("partial_rotary_factor", rope.get("partial_rotary_factor", 1), (1,))
+    heads = given.num_attention_heads
+    head_width = getattr(given, "head_dim", None) or given.hidden_size // heads
+    return llama.LlamaConfig(
+        vocabulary=given.vocab_size,
+        width=given.hidden_size,
+        hidden=given.intermediate_size,
+        depth=given.num_hidden_layers,
+        heads=heads,
+        key_heads=given.num_key_value_heads,
+        head_width=head_width,
+        tie_head=given.tie_word_embeddings,
+        norm_epsilon=given.rms_norm_eps,
+        rope_base=float(rope["rope_theta"]),
+        rope_scaling=rotary.SCALINGS[rope["rope_type"]](rope, head_width),
+        biased=_biased(given),
+        head_norms=given.model_type == "qwen3",
+        windows=_windows(given),
+    )
+
+
+def _biased(given: transformers.PreTrainedConfig) -> tuple[str, ...]:
+    names = ["query", "key", "value"] if given.model_type == "qwen2" else []
+    if given.model_type in ("llama", "qwen3") and given.attention_bias:
+        names += ["query", "key", "value", "out"]
+    if given.model_type == "llama" and given.mlp_bias:
+        names += ["gate", "up", "down"]
+    return tuple(names)
+
+
+def _windows(given: transformers.PreTrainedConfig) -> tuple[int | None, ...]:
+    if given.model_type == "llama" or given.sliding_window is None:
+        return ()
+    kinds = getattr(given, "layer_types", None) or ["sliding_attention"] * given.num_hidden_layers
+    return tuple(given.sliding_window if kind == "sliding_attention" else None for kind in kinds)
+
+
+def _require(name: str, value: object, known: tuple[object, ...]) -> None:
+    if value not in known:
+        raise InputError(
+            f"--model has {name}={value!r}, and this example needs "
+            f"{' or '.join(map(repr, known))}. Choose another model."
+        )

@@ -1,0 +1,98 @@
+"""The decoder against `transformers`, and the memory that its attention takes."""
+
+import dataclasses
+import functools
+import types
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from examples import attention, llama, llama_weights
+
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "llama"
+EXPECTED = dict(np.load(FIXTURES / "logits.npz"))
+TOKENS = EXPECTED.pop("tokens")
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_logits_are_those_of_transformers(name, monkeypatch):
+    # Three blocks, the last of them short.
+    monkeypatch.setattr(attention, "QUERY_BLOCK", 8)
+    config = llama_weights.load_config(FIXTURES / name)
+    params = llama_weights.load_params(FIXTURES / name, config, "float32")
+    logits = jax.jit(functools.partial(llama.logits, config))(params, TOKENS)
+    np.testing.assert_allclose(logits, EXPECTED[name], atol=1e-5 * np.abs(EXPECTED[name]).max())
+
+
+def test_the_loss_counts_only_the_marked_tokens():
+    config = llama_weights.load_config(FIXTURES / "qwen3")
+    params = llama_weights.load_params(FIXTURES / "qwen3", config, "float32")
+    where = np.arange(TOKENS.size - 1)[None] % 3 == 1
+    loss = jax.jit(functools.partial(llama.next_token_loss, config))(params, TOKENS, where)
+    logits = EXPECTED["qwen3"][:, :-1][where]
+    own = logits[np.arange(len(logits)), TOKENS[:, 1:][where]]
+    assert loss == pytest.approx(np.mean(np.log(np.exp(logits).sum(-1)) - own), rel=1e-5)
+
+
+def gradients(attend):
+    return jax.jit(jax.grad(lambda *inputs: jnp.sum(jnp.sin(attend(*inputs))), (0, 1, 2)))
+
+
+def test_blocks_give_the_gradients_of_whole_attention(monkeypatch):
+    monkeypatch.setattr(attention, "QUERY_BLOCK", 8)
+    rng = np.random.default_rng(0)
+    inputs = [rng.normal(size=(2, 19, heads, 4)).astype(np.float32) for heads in (4, 2, 2)]
+    whole = functools.partial(jax.nn.dot_product_attention, local_window_size=(4, 0))
+    ours = gradients(functools.partial(attention.in_blocks, window=5))(*inputs)
+    for actual, expected in zip(ours, gradients(whole)(*inputs), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
+def test_the_backward_pass_holds_less_than_one_matrix_of_scores():
+    length = 8192
+    config = llama.LlamaConfig(32, 8, 8, 2, 1, 1, 8)
+    shapes = llama.param_shapes(config, "float32"), jax.ShapeDtypeStruct((1, length + 1), "int32")
+    backward = jax.jit(jax.grad(functools.partial(llama.next_token_loss, config)))
+    assert backward.lower(*shapes).compile().memory_analysis().temp_size_in_bytes < length**2
+
+
+@pytest.mark.parametrize(("windows", "fused"), [((), True), ((8, None), True), ((7, None), False)])
+def test_the_fused_kernel_serves_unless_a_window_hides_something(windows, fused, monkeypatch):
+    calls = []
+    monkeypatch.setattr(attention, "fused", lambda query, *_: calls.append(query) or query)
+    config = llama.LlamaConfig(32, 8, 8, 2, 1, 1, 8)
+    config = dataclasses.replace(config, windows=windows, fused_attention=True)
+    jax.eval_shape(
+        functools.partial(llama.logits, config), llama.param_shapes(config), TOKENS[:, :8]
+    )
+    assert bool(calls) == fused
+
+
+@pytest.mark.parametrize(
+    ("platform", "capability", "dtype", "width", "fused"),
+    [
+        ("PJRT C API\ncuda 13000", "8.9", "bfloat16", 128, True),
+        ("PJRT C API\ncuda 13000", "12.0", "bfloat16", 64, True),
+        ("PJRT C API\ncuda 13000", "7.5", "bfloat16", 128, False),
+        ("PJRT C API\ncuda 13000", "8.9", "float32", 128, False),
+        ("PJRT C API\ncuda 13000", "8.9", "bfloat16", 100, False),
+        ("PJRT C API\nrocm 60400", "gfx942", "bfloat16", 128, False),
+    ],
+)
+def test_which_cards_have_a_fused_kernel(platform, capability, dtype, width, fused):
+    client = types.SimpleNamespace(platform_version=platform)
+    card = types.SimpleNamespace(client=client, compute_capability=capability)
+    assert attention.has_fused_kernel(card, dtype, width) == fused
+
+
+def test_a_repeated_tokens_gradient_is_summed_in_float32():
+    tokens = np.array([[3] * 2048 + [0, 5]])
+    slopes = np.random.default_rng(0).uniform(size=(*tokens.shape, 8)).astype(jnp.bfloat16)
+    table = jnp.ones((6, 8), jnp.bfloat16)
+    gradient = jax.jit(jax.grad(lambda table: jnp.sum(llama.embed(table, tokens) * slopes)))(table)
+    expected = np.zeros(table.shape)
+    np.add.at(expected, tokens, slopes.astype(float))
+    np.testing.assert_allclose(np.asarray(gradient, float), expected, rtol=2**-8)
