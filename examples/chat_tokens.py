@@ -72,6 +72,13 @@ def _turn(tokenizer: Tokenizer, chat: Chat, messages: list[Json]) -> tuple[str, 
             ) from None
 
     prompt, whole = render(messages[:-1], True), render(messages, False)
+    if "tool_calls" in messages[-1]:
+        silent = {key: value for key, value in messages[-1].items() if key != "tool_calls"}
+        if render([*messages[:-1], silent], False) == whole:
+            raise InputError(
+                f'{chat.origin} has "tool_calls", which the chat template leaves out. Write the '
+                'calls in "content", or pass another --chat-template.'
+            )
     if whole.startswith(prompt):
         return prompt, whole.removeprefix(prompt).rstrip()
     if messages[0]["role"] == "system" and len(messages) > 2:

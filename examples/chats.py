@@ -92,13 +92,13 @@ def _messages(record: Json, key: str, role: str | None, origin: str) -> list[Jso
 
 
 def _checked(message: Json, origin: str) -> Json:
-    # Tables write null for absent fields, and templates ask only whether a key is there.
-    message = {key: value for key, value in message.items() if value is not None}
+    # Tables fill in absent fields, and templates ask only whether a key is there.
+    message = {key: value for key, value in message.items() if value not in (None, [])}
     if message.get("role") not in ROLES:
         raise InputError(
             f'{origin} has the "role" {message.get("role")!r}. Use one of {", ".join(ROLES)}.'
         )
-    content = message.get("content", "" if message.get("tool_calls") else None)
+    content = message.get("content", "" if "tool_calls" in message else None)
     if isinstance(content, list) and all(map(_is_text_part, content)):
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str):

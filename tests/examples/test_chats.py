@@ -52,6 +52,7 @@ def test_the_loss_counts_each_reply_and_the_token_that_ends_it(show):
         {"prompt": "hi", "completion": "yo", "id": 7},
         {"prompt": [USER], "completion": [ASSISTANT], "messages": None},
         {"messages": [USER, ASSISTANT | {"tool_calls": None}], "tools": None},
+        {"messages": [USER, ASSISTANT | {"tool_calls": []}]},
         chat([{"type": "text", "text": "h"}, {"type": "text", "text": "i"}], "yo"),
         "\ufeff\r\n" + json.dumps(HELLO) + "\r\n\r\n",
     ],
@@ -77,6 +78,8 @@ def test_tool_calls_are_learned_and_their_results_are_not(show):
     assert show({"messages": messages, "tools": [{"name": "f"}]}) == [
         "<s>f:<user>hi</s>\n<assistant>«f()</s>»\n<tool>4</s>\n<assistant>«yo</s>»"
     ]
+    with pytest.raises(InputError, match=r"line 1 .*tool_calls.*template leaves out"):
+        show({"messages": messages}, template=tiny_chat.FORGETTING)
 
 
 def test_a_template_that_rewrites_earlier_turns_gives_each_reply_its_own_prompt(show):

@@ -1,14 +1,19 @@
 import dataclasses
 import json
+import re
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import safetensors.numpy
 
-from examples import finetune_llama, llama, llama_weights, pretrained
+from examples import chat_tokens, finetune_llama, llama, llama_weights, loop, pretrained
 from examples.cli import InputError
+from examples.llama_task import Rows, llama_task
+from tests.examples import tiny_chat
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SETTINGS = {
@@ -72,6 +77,92 @@ def test_it_learns_and_resumes(folder, monkeypatch, capsys):
     assert finetune_llama.main(options) == results
     with pytest.raises(InputError, match="--dtype bfloat16"):
         finetune_llama.main(dataclasses.replace(options, dtype="float32"))
+
+
+@pytest.fixture
+def chat_options(folder):
+    tiny_chat.save_tokenizer(folder, tiny_chat.FORGETTING)
+    (folder / "mine.jinja").write_text(tiny_chat.APPENDING)
+    records = (tiny_chat.chat(str(k), "yes" * (1 + k % 3)) for k in range(40))
+    return finetune_llama.Options(
+        chats=(tiny_chat.write_lines(folder / "chats.jsonl", *records),),
+        chat_template=folder / "mine.jinja",
+        model=str(folder),
+        output=folder / "run",
+        budget="0%",
+        learning_rate=0.01,
+        steps=20,
+        evaluate_every=10,
+        memory_gib=1,
+    )
+
+
+def test_chats_end_in_a_folder_that_holds_what_was_learned(chat_options, capsys):
+    results = finetune_llama.main(chat_options)
+    assert results["heldout"]["loss"] < results["heldout_before"]["loss"] / 4
+    printed = capsys.readouterr().out
+    assert "which fits in 1.00 GiB" in printed
+    assert re.search(r"step 10: held-out loss [\d.]+, [\d,]+ tokens a second", printed)
+
+    export = chat_options.output / "export"
+    assert chat_tokens.load_tokenizer(export, None).chat_template == tiny_chat.APPENDING
+    config = llama_weights.load_config(export)
+    params = llama_weights.load_params(export, config, "bfloat16")
+    heldout = finetune_llama.read_chats(chat_options, None)(export)[1]
+    loss = jax.jit(llama.next_token_loss, static_argnums=0)(config, params, *heldout)
+    assert loss == pytest.approx(results["heldout"]["loss"], rel=2e-3)
+
+
+def test_a_job_that_cannot_fit_is_refused_without_the_weights(folder, chat_options):
+    for shard in folder.glob("*.safetensors"):
+        shard.unlink()
+    options = dataclasses.replace(chat_options, optimizer="adamw", memory_gib=1e-4)
+    with pytest.raises(InputError, match=r"(?s)more than the .*--optimizer dosa"):
+        finetune_llama.main(options)
+
+
+def test_a_tokenizer_that_outgrows_the_embedding_is_named(folder, chat_options):
+    largest = tiny_chat.VOCABULARY.index("\n")
+    (folder / "config.json").write_text(json.dumps(SETTINGS | {"vocab_size": largest}))
+    with pytest.raises(InputError, match=f"tokenizer gives token {largest}, .* {largest} rows"):
+        finetune_llama.main(chat_options)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"chats": ()}, "--chats or --text"),
+        ({"text": ("notes",)}, "not both"),
+        ({"chats": (), "text": ("notes",)}, "--chat-template need --chats"),
+        ({"heldout_text": ("notes",)}, "--heldout-text needs --text"),
+        ({"memory_gib": 0}, "--memory-gib must be positive"),
+        ({"model": "run/export", "output": Path("run")}, "would replace --model"),
+    ],
+)
+def test_options_that_conflict_are_refused(chat_options, changes, message):
+    with pytest.raises(InputError, match=message):
+        dataclasses.replace(chat_options, **changes)
+
+
+def test_microbatches_are_weighed_by_their_labels(folder, chat_options, monkeypatch):
+    # SGD's step shows the gradient. `max_norm` needs DOSA's state.
+    monkeypatch.setattr(loop, "MAX_GRADIENT_NORM", None)
+    monkeypatch.setattr(loop, "make_optimizer", lambda *_: optax.sgd(1.0))
+    config = llama_weights.load_config(folder)
+    params = llama_weights.load_params(folder, config, "float32")
+    tokens = np.random.default_rng(0).integers(300, size=(2, 9), dtype=np.int32)
+    rows = Rows(tokens, np.array([[0, 0, 1, 0, 0, 0, 0, 0], [0, 1, 1, 1, 1, 1, 1, 1]], bool))
+    assert rows.token_count() == 3 + 8
+    whole = jax.jit(jax.value_and_grad(llama.next_token_loss, 1), static_argnums=0)
+    loss, grads = whole(config, params, *rows)
+    expected = params["layers"]["up"] - grads["layers"]["up"]
+
+    task = llama_task(config, rows, rows, microbatches=2)
+    trainer = loop.make_trainer(task, chat_options)
+    state = loop.TrainState(params, None, trainer.init(params))
+    assert loop.evaluate(task, state, 2)["loss"] == pytest.approx(float(loss), rel=1e-5)
+    state, _ = trainer.step(state, rows, 1)
+    np.testing.assert_allclose(state.params["layers"]["up"], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(
