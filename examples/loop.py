@@ -116,7 +116,7 @@ def trainer_with(
 ) -> Trainer:
     one_step: Callable[..., Any]
     if task.stacked is not None and options.optimizer == "dosa":
-        tx, weigh = optimizer, task.weigh
+        tx, weigh = optimizer, task.weigh if task.microbatches > 1 else None
         one_step = dosa.value_and_step(
             task.loss,
             tx,
