@@ -62,7 +62,10 @@ def _turn(tokenizer: Tokenizer, chat: Chat, messages: list[Json]) -> tuple[str, 
         try:
             return str(
                 tokenizer.apply_chat_template(
-                    messages, tools=chat.tools, add_generation_prompt=prompting, tokenize=False
+                    messages,
+                    tools=[*chat.tools] if chat.tools else None,
+                    add_generation_prompt=prompting,
+                    tokenize=False,
                 )
             )
         except (jinja2.TemplateError, TypeError, ValueError) as error:

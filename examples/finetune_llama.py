@@ -126,7 +126,7 @@ def prepare(
     batch = next(loop.batches(train, options.batch_size, options.seed, 0))
     trainer = loop.make_trainer(task, options)
     print("Compiling the step, to see whether it fits.", flush=True)
-    peak = fit.peak(trainer, llama.param_shapes(config, options.dtype), batch)
+    trainer, peak = fit.compile_step(trainer, llama.param_shapes(config, options.dtype), batch)
     fit.check(peak, options.memory_gib, options, options.dtype, options.microbatches)
     return task, trainer
 

@@ -38,17 +38,22 @@ def claim_the_card() -> None:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(CARD_SHARE))
 
 
-def peak(trainer: loop.Trainer, params: llama.Params, batch: loop.Batch) -> Peak:
-    """Compiles the step for the default device, or for the one that `params` are placed on."""
+def compile_step(
+    trainer: loop.Trainer, params: llama.Params, batch: loop.Batch
+) -> tuple[loop.Trainer, Peak]:
+    """The trainer with its step compiled for the shapes of `params`, and that step's peak."""
     state = loop.TrainState(params, None, jax.eval_shape(trainer.init, params))
-    used = trainer.step.lower(state, batch, 1).compile().memory_analysis()
+    assert isinstance(trainer.step, jax.stages.Wrapped)
+    step = trainer.step.lower(state, batch, 1).compile()
+    used = step.memory_analysis()
+    assert used is not None
     total = used.argument_size_in_bytes + used.temp_size_in_bytes
     total += used.output_size_in_bytes - used.alias_size_in_bytes
     weights, optimizer = (
         sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
         for tree in (params, state.opt_state)
     )
-    return Peak(weights, optimizer, total - weights - optimizer)
+    return trainer._replace(step=step), Peak(weights, optimizer, total - weights - optimizer)
 
 
 def check(

@@ -42,10 +42,10 @@ _MODULES = {
 
 
 class _Piece(NamedTuple):
-    """One stored tensor is `array[index]`, transposed unless it is the embedding."""
+    """One stored tensor is `array[layer]`, transposed unless it is the embedding."""
 
     name: str
-    index: tuple[int, ...]
+    layer: tuple[int, ...]
 
     def turn(self, array: np.ndarray) -> np.ndarray:
         return array if self.name == _EMBEDDING else array.T
@@ -99,7 +99,7 @@ def load_params(folder: Path, config: llama.LlamaConfig, dtype: DTypeLike) -> ll
     def load(path: jax.tree_util.KeyPath, expected: jax.ShapeDtypeStruct) -> jax.Array:
         array = np.empty(expected.shape, expected.dtype)
         for piece in _pieces(path, expected.shape):
-            target = piece.turn(array[piece.index])
+            target = piece.turn(array[piece.layer])
             target[...] = stored.read(piece.name, target.shape)
         return jax.device_put(array).block_until_ready()
 
@@ -143,10 +143,10 @@ def _write_weights(params: llama.Params, folder: Path) -> None:
 
     def nbytes(entry: tuple[_Piece, jax.Array]) -> int:
         piece, array = entry
-        return math.prod(array.shape[len(piece.index) :]) * array.dtype.itemsize
+        return math.prod(array.shape[len(piece.layer) :]) * array.dtype.itemsize
 
     def fetch(piece: _Piece, array: jax.Array) -> np.ndarray:
-        return np.ascontiguousarray(piece.turn(np.asarray(array[piece.index])))
+        return np.ascontiguousarray(piece.turn(np.asarray(array[piece.layer])))
 
     entries = _by_name(params)
     split = huggingface_hub.split_state_dict_into_shards_factory(
@@ -159,6 +159,8 @@ def _write_weights(params: llama.Params, folder: Path) -> None:
         safetensors.numpy.save_file(
             {name: fetch(*entries[name]) for name in names}, folder / file, {"format": "pt"}
         )
+        # safetensors lets only the owner read, and a server often runs as another user.
+        shutil.copymode(folder / "config.json", folder / file)
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         (folder / tensors.INDEX).write_text(json.dumps(index, indent=2) + "\n")

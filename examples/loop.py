@@ -59,7 +59,7 @@ class Task:
 
 class Trainer(NamedTuple):
     tx: optax.GradientTransformation
-    step: jax.stages.Wrapped
+    step: jax.stages.Wrapped | jax.stages.Compiled
     """`(state, batch, step) -> (state, loss)`, which consumes `state`."""
 
     def init(self, params: optax.Params) -> optax.OptState:

@@ -43,7 +43,7 @@ def main(
         optimizer = dosa.dosa(1e-5, weight_decay=0.01, promotion=no_pool, stacked=task.stacked)
     card = jax.sharding.SingleDeviceSharding(devices("h100")[0])
     params = jax.tree.map(lambda x: x.update(sharding=card), llama.param_shapes(config))
-    peak = fit.peak(loop.trainer_with(optimizer, task, options), params, rows)
+    _, peak = fit.compile_step(loop.trainer_with(optimizer, task, options), params, rows)
     print(f"{model}, {batch_size} x {context:,} tokens: {peak}")
 
 

@@ -97,8 +97,11 @@ def chat_options(folder):
     )
 
 
-def test_chats_end_in_a_folder_that_holds_what_was_learned(chat_options, capsys):
-    results = finetune_llama.main(chat_options)
+def test_chats_end_in_a_folder_that_holds_what_was_learned(chat_options, capsys, caplog):
+    with jax.log_compiles():
+        results = finetune_llama.main(chat_options)
+    # The check of memory compiles the step that trains.
+    assert len(re.findall(r"Finished XLA compilation of jit\(advance\)", caplog.text)) == 1
     assert results["heldout"]["loss"] < results["heldout_before"]["loss"] / 4
     printed = capsys.readouterr().out
     assert "which fits in 1.00 GiB" in printed

@@ -108,3 +108,4 @@ def test_an_interrupted_export_spoils_neither_the_last_nor_the_next(folder, tmp_
     chex.assert_trees_all_equal(load(target), newer)
     left = sorted(path.name for path in target.parent.rglob("*"))
     assert left == ["config.json", "export", tensors.SINGLE]
+    assert len({path.stat().st_mode for path in target.iterdir()}) == 1
