@@ -2,6 +2,7 @@ site_name: dosa-optax
 theme: readthedocs
 nav:
   - index.md
+  - finetuning.md
   - memory.md
   - budget.md
   - flax.md

@@ -18,7 +18,7 @@ from examples import cli, finetune_llama, text
 
 CONTENDERS: dict[str, dict[str, Any]] = {
     "adamw-float32": {"optimizer": "adamw", "dtype": "float32"},
-    "dosa-bfloat16": {"optimizer": "dosa", "dtype": "bfloat16"},
+    "dosa-bfloat16": {"optimizer": "dosa", "dtype": "bfloat16", "budget": "10%"},
 }
 LENGTH: dict[str, Any] = {"steps": 30, "batch_size": 2, "context": 128, "heldout_windows": 16}
 

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 QUERY_BLOCK = 256
+FUSED_MULTIPLE = 64
 
 
 def has_fused_kernel(device: jax.Device, dtype: DTypeLike, head_width: int) -> bool:
@@ -18,7 +19,10 @@ def has_fused_kernel(device: jax.Device, dtype: DTypeLike, head_width: int) -> b
 
 
 def fused(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
-    return jax.nn.dot_product_attention(query, key, value, is_causal=True, implementation="cudnn")
+    """cuDNN refuses some lengths. No token sees the padding, which comes last."""
+    length = query.shape[1]
+    padded = (_padded(each, -length % FUSED_MULTIPLE) for each in (query, key, value))
+    return jax.nn.dot_product_attention(*padded, is_causal=True, implementation="cudnn")[:, :length]
 
 
 def in_blocks(query: jax.Array, key: jax.Array, value: jax.Array, window: ArrayLike) -> jax.Array:
@@ -38,7 +42,11 @@ def in_blocks(query: jax.Array, key: jax.Array, value: jax.Array, window: ArrayL
     size = -(-len(positions) // count)
     # The last position repeats to fill the last block.
     own = jnp.minimum(jnp.arange(count * size), len(positions) - 1).reshape(count, size)
-    padded = jnp.pad(query, [(0, 0), (0, own.size - len(positions)), (0, 0), (0, 0)])
+    padded = _padded(query, own.size - len(positions))
     blocks = padded.reshape(len(query), count, size, *query.shape[2:]).swapaxes(0, 1)
     attended = jax.lax.map(lambda block: attend(*block), (blocks, own))
     return attended.swapaxes(0, 1).reshape(padded.shape)[:, : len(positions)]
+
+
+def _padded(x: jax.Array, tokens: int) -> jax.Array:
+    return jnp.pad(x, [(0, 0), (0, tokens), (0, 0), (0, 0)])

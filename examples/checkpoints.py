@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -14,6 +14,8 @@ import orbax.checkpoint as ocp
 import dosa_optax as dosa
 from examples.cli import InputError
 from examples.options import TrainOptions
+
+Options = TypeVar("Options", bound=TrainOptions)
 
 MAY_CHANGE = {"may_change": True}
 """The metadata of an option that may differ when a run resumes."""
@@ -43,6 +45,14 @@ def open_checkpoints(options: TrainOptions) -> Iterator[ocp.CheckpointManager | 
         yield manager
 
 
+def with_saved_budget(options: Options) -> Options:
+    """A run that names no budget goes on with the one that it began with."""
+    with open_checkpoints(options) as manager:
+        if options.budget is not None or manager is None or manager.latest_step() is None:
+            return options
+        return dataclasses.replace(options, budget=_saved_settings(manager)["budget"])
+
+
 def save(manager: ocp.CheckpointManager, step: int, state: Any, options: TrainOptions) -> None:
     items = ocp.args.Composite(
         state=ocp.args.StandardSave(state), settings=ocp.args.JsonSave(settings(options))
@@ -63,8 +73,7 @@ def restore(
     step = manager.latest_step()
     if step is None:
         return 0, state
-    saved = manager.restore(step, args=ocp.args.Composite(settings=ocp.args.JsonRestore()))
-    _require_same_run(saved["settings"], options)
+    _require_same_run(_saved_settings(manager), options)
     state = _released(state)
     if options.optimizer == "dosa" and _is_format_1(manager, step):
         return step, _migrated(manager, step, state, tx)
@@ -72,6 +81,11 @@ def restore(
     if options.optimizer == "dosa":
         dosa.check_state(restored["state"])
     return step, restored["state"]
+
+
+def _saved_settings(manager: ocp.CheckpointManager) -> dict[str, Any]:
+    items = ocp.args.Composite(settings=ocp.args.JsonRestore())
+    return manager.restore(manager.latest_step(), args=items)["settings"]
 
 
 def _require_same_run(saved: dict[str, Any], options: TrainOptions) -> None:

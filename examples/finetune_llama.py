@@ -15,6 +15,7 @@ from examples import (
     attention,
     chat_tokens,
     chats,
+    checkpoints,
     cli,
     fit,
     llama,
@@ -49,6 +50,8 @@ class Options(TrainOptions):
     """A name on the Hugging Face Hub, or a folder."""
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
     """Of the weights. Only DOSA's step rounds bfloat16 at random."""
+    budget: str | None = None  # type: ignore[assignment]
+    """DOSA's state, if not its default: a share of AdamW's, such as 10%, or a size, as 2GiB."""
     learning_rate: float = 2e-4
     steps: int = 50
     batch_size: int = 2
@@ -141,6 +144,9 @@ def main(options: Options) -> dict[str, Any]:
     planned = llama_settings.read(folder)
     train, heldout = tokenize(folder)
     pretrained.require_known_tokens(planned.vocabulary, train.tokens, heldout.tokens)
+    passes = options.steps * options.batch_size / len(train.tokens)
+    print(f"{options.steps:,} steps make {passes:.3g} passes over the training data.")
+    options = checkpoints.with_saved_budget(options)
     task, trainer = prepare(planned, train, heldout, options)
     if options.output is None:
         print("Nothing will be saved, since there is no --output.")

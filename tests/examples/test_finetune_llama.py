@@ -10,7 +10,7 @@ import optax
 import pytest
 import safetensors.numpy
 
-from examples import chat_tokens, finetune_llama, llama, llama_weights, loop, pretrained
+from examples import chat_tokens, checkpoints, finetune_llama, llama, llama_weights, loop, pretrained
 from examples.cli import InputError
 from examples.llama_task import Rows, llama_task
 from tests.examples import tiny_chat
@@ -75,6 +75,7 @@ def test_it_learns_and_resumes(folder, monkeypatch, capsys):
     assert results["heldout"]["loss"] < results["heldout_before"]["loss"] / 2
     assert "layers/" in capsys.readouterr().out
     assert finetune_llama.main(options) == results
+    assert checkpoints.with_saved_budget(dataclasses.replace(options, budget=None)) == options
     with pytest.raises(InputError, match="--dtype bfloat16"):
         finetune_llama.main(dataclasses.replace(options, dtype="float32"))
 

@@ -71,6 +71,19 @@ def test_the_fused_kernel_serves_unless_a_window_hides_something(windows, fused,
     assert bool(calls) == fused
 
 
+def test_the_fused_kernel_gets_a_length_that_it_takes(monkeypatch):
+    plain = jax.nn.dot_product_attention
+
+    def cudnn(query, *rest, implementation, **options):
+        assert (implementation, query.shape[1] % 2) == ("cudnn", 0)
+        return plain(query, *rest, **options)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", cudnn)
+    inputs = np.random.default_rng(0).normal(size=(3, 1, 5, 2, 8)).astype(np.float32)
+    expected = jax.jit(functools.partial(plain, is_causal=True))(*inputs)
+    np.testing.assert_allclose(jax.jit(attention.fused)(*inputs), expected, atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("platform", "capability", "dtype", "width", "fused"),
     [
