@@ -9,6 +9,7 @@ import numpy as np
 import transformers
 from tqdm import tqdm
 
+from examples import pretrained
 from examples.chats import Chat, Json
 from examples.cli import InputError
 from examples.llama_task import Rows
@@ -23,12 +24,8 @@ class Example(NamedTuple):
 
 
 def load_tokenizer(folder: Path, chat_template: str | None) -> Tokenizer:
-    try:
+    with pretrained.reading_tokenizer(folder):
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"--model: cannot read the tokenizer in {folder}. Download it again.\n{error}"
-        ) from None
     tokenizer.chat_template = chat_template or tokenizer.chat_template
     if not tokenizer.chat_template:
         raise InputError(

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import jax
+import safetensors
 
 # Otherwise `transformers` warns that PyTorch is missing, which this example does not need.
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
@@ -161,7 +162,13 @@ def main(options: Options) -> dict[str, Any]:
     state = loop.train(task, params, None, options, trainer)
     results = loop.report(task, state, before, options)
     if options.output is not None:
-        llama_weights.export(state.params, folder, options.output / EXPORT, template)
+        try:
+            llama_weights.export(state.params, folder, options.output / EXPORT, template)
+        except (OSError, safetensors.SafetensorError) as error:
+            raise cli.InputError(
+                f"--output: cannot write the export ({error}). The checkpoint is saved, so make "
+                "room and repeat the command."
+            ) from None
         print(f"The model is in {options.output / EXPORT}.")
     return results
 

@@ -16,10 +16,10 @@ def read(folder: Path) -> llama.LlamaConfig:
     """`transformers` supplies each family's defaults, and settles old names against new ones."""
     path = folder / "config.json"
     try:
-        stored = json.loads(path.read_bytes())
-        _require("model_type", stored.get("model_type", "llama"), FAMILIES)
+        stored = {"model_type": "llama"} | json.loads(path.read_bytes())
+        _require("model_type", stored["model_type"], FAMILIES)
         _require("quantization_config", stored.get("quantization_config"), (None,))
-        return _translate(transformers.AutoConfig.for_model(**{"model_type": "llama"} | stored))
+        return _translate(transformers.AutoConfig.for_model(**stored))
     except InputError:
         raise
     except (ValueError, KeyError, TypeError, huggingface_hub.errors.StrictDataclassError) as error:

@@ -1,7 +1,9 @@
 """GPT-2 weights and tokenizers from the Hugging Face Hub or from a folder."""
 
+import contextlib
 import functools
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -103,8 +105,19 @@ def load_params(folder: Path, config: gpt.GPTConfig) -> Any:
     return jax.tree.map(load, names, shapes)
 
 
+@contextlib.contextmanager
+def reading_tokenizer(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # `tokenizers` raises nothing narrower.
+        raise InputError(
+            f"--model: cannot read the tokenizer in {folder}. Download it again.\n{error}"
+        ) from None
+
+
 def tokenize(folder: Path, text: str) -> np.ndarray:
-    tokenizer: Any = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    with reading_tokenizer(folder):
+        tokenizer: Any = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     if tokenizers.__version__.startswith("0."):
         tokenizer.no_padding()
         tokenizer.no_truncation()

@@ -10,7 +10,15 @@ import optax
 import pytest
 import safetensors.numpy
 
-from examples import chat_tokens, checkpoints, finetune_llama, llama, llama_weights, loop, pretrained
+from examples import (
+    chat_tokens,
+    checkpoints,
+    finetune_llama,
+    llama,
+    llama_weights,
+    loop,
+    pretrained,
+)
 from examples.cli import InputError
 from examples.llama_task import Rows, llama_task
 from tests.examples import tiny_chat
@@ -130,6 +138,16 @@ def test_a_tokenizer_that_outgrows_the_embedding_is_named(folder, chat_options):
     (folder / "config.json").write_text(json.dumps(SETTINGS | {"vocab_size": largest}))
     with pytest.raises(InputError, match=f"tokenizer gives token {largest}, .* {largest} rows"):
         finetune_llama.main(chat_options)
+
+
+def test_a_damaged_tokenizer_is_named(folder, chat_options):
+    (folder / "tokenizer.json").write_text("{}")
+    for options in (
+        chat_options,
+        finetune_llama.Options(text=chat_options.chats, model=str(folder)),
+    ):
+        with pytest.raises(InputError, match="cannot read the tokenizer"):
+            finetune_llama.main(options)
 
 
 @pytest.mark.parametrize(
