@@ -45,12 +45,15 @@ def open_checkpoints(options: TrainOptions) -> Iterator[ocp.CheckpointManager | 
         yield manager
 
 
-def with_saved_budget(options: Options) -> Options:
-    """A run that names no budget goes on with the one that it began with."""
+def resuming(options: Options) -> Options:
+    """Refuses another run's folder early. A run that names no budget keeps the saved one."""
     with open_checkpoints(options) as manager:
-        if options.budget is not None or manager is None or manager.latest_step() is None:
+        if manager is None or manager.latest_step() is None:
             return options
-        return dataclasses.replace(options, budget=_saved_settings(manager)["budget"])
+        saved = _saved_settings(manager)
+    options = dataclasses.replace(options, budget=options.budget or saved["budget"])
+    _require_same_run(saved, options)
+    return options
 
 
 def save(manager: ocp.CheckpointManager, step: int, state: Any, options: TrainOptions) -> None:

@@ -16,7 +16,6 @@ from examples import (
     attention,
     chat_tokens,
     chats,
-    checkpoints,
     cli,
     fit,
     llama,
@@ -26,7 +25,7 @@ from examples import (
     pretrained,
     text,
 )
-from examples.checkpoints import MAY_CHANGE
+from examples.checkpoints import MAY_CHANGE, resuming
 from examples.llama_task import Rows, llama_task
 from examples.options import TrainOptions
 
@@ -137,7 +136,7 @@ def prepare(
 
 def main(options: Options) -> dict[str, Any]:
     # Whatever can be refused without the weights is refused before their long download.
-    template = None
+    options, template = resuming(options), None
     if options.chat_template is not None:
         template = text.read_text(options.chat_template, "--chat-template")
     tokenize = read_chats(options, template) if options.chats else read_text(options)
@@ -147,7 +146,6 @@ def main(options: Options) -> dict[str, Any]:
     pretrained.require_known_tokens(planned.vocabulary, train.tokens, heldout.tokens)
     passes = options.steps * options.batch_size / len(train.tokens)
     print(f"{options.steps:,} steps make {passes:.3g} passes over the training data.")
-    options = checkpoints.with_saved_budget(options)
     task, trainer = prepare(planned, train, heldout, options)
     if options.output is None:
         print("Nothing will be saved, since there is no --output.")
