@@ -45,15 +45,18 @@ def open_checkpoints(options: TrainOptions) -> Iterator[ocp.CheckpointManager | 
         yield manager
 
 
-def resuming(options: Options) -> Options:
-    """Refuses another run's folder early. A run that names no budget keeps the saved one."""
+def resuming(options: Options) -> tuple[Options, int]:
+    """The options, with the saved budget if they name none, and the steps that are done.
+
+    It refuses another run's folder before any slow work.
+    """
     with open_checkpoints(options) as manager:
-        if manager is None or manager.latest_step() is None:
-            return options
+        if manager is None or (done := manager.latest_step()) is None:
+            return options, 0
         saved = _saved_settings(manager)
     options = dataclasses.replace(options, budget=options.budget or saved["budget"])
     _require_same_run(saved, options)
-    return options
+    return options, done
 
 
 def save(manager: ocp.CheckpointManager, step: int, state: Any, options: TrainOptions) -> None:

@@ -119,15 +119,17 @@ def read_chats(options: Options, template: str | None) -> Tokenize:
 
 
 def prepare(
-    config: llama.LlamaConfig, train: Rows, heldout: Rows, options: Options
+    config: llama.LlamaConfig, train: Rows, heldout: Rows, options: Options, done: int
 ) -> tuple[loop.Task, loop.Trainer]:
-    """Compiles the step from shapes, and refuses it if it would not fit."""
+    """Compiles the step from shapes if any remain to take, and refuses it if it would not fit."""
     has_kernel = attention.has_fused_kernel(jax.devices()[0], options.dtype, config.head_width)
     config = dataclasses.replace(config, fused_attention=options.fused_attention and has_kernel)
     task = llama_task(config, train, heldout, options.microbatches)
     task = dataclasses.replace(task, evaluate_every=options.evaluate_every)
-    batch = next(loop.batches(train, options.batch_size, options.seed, 0))
     trainer = loop.make_trainer(task, options)
+    if done == options.steps:
+        return task, trainer
+    batch = next(loop.batches(train, options.batch_size, options.seed, done))
     print("Compiling the step, to see whether it fits.", flush=True)
     trainer, peak = fit.compile_step(trainer, llama.param_shapes(config, options.dtype), batch)
     fit.check(peak, options.memory_gib, options, options.dtype, options.microbatches)
@@ -136,7 +138,8 @@ def prepare(
 
 def main(options: Options) -> dict[str, Any]:
     # Whatever can be refused without the weights is refused before their long download.
-    options, template = resuming(options), None
+    options, done = resuming(options)
+    template = None
     if options.chat_template is not None:
         template = text.read_text(options.chat_template, "--chat-template")
     tokenize = read_chats(options, template) if options.chats else read_text(options)
@@ -146,14 +149,14 @@ def main(options: Options) -> dict[str, Any]:
     pretrained.require_known_tokens(planned.vocabulary, train.tokens, heldout.tokens)
     passes = options.steps * options.batch_size / len(train.tokens)
     print(f"{options.steps:,} steps make {passes:.3g} passes over the training data.")
-    task, trainer = prepare(planned, train, heldout, options)
+    task, trainer = prepare(planned, train, heldout, options, done)
     if options.output is None:
         print("Nothing will be saved, since there is no --output.")
 
     folder = llama_weights.find_model(options.model)
     if (config := llama_weights.load_config(folder)) != planned:
         print("The stored head differs from the embedding, so the two are not tied.")
-        task, trainer = prepare(config, train, heldout, options)
+        task, trainer = prepare(config, train, heldout, options, done)
     params = llama_weights.load_params(folder, config, options.dtype)
     before = loop.evaluate(task, loop.TrainState(params, None, ()), options.batch_size)
     print(f"step 0: held-out loss {before['loss']:.4f}", flush=True)

@@ -83,7 +83,8 @@ def test_it_learns_and_resumes(folder, monkeypatch, capsys):
     assert results["heldout"]["loss"] < results["heldout_before"]["loss"] / 2
     assert "layers/" in capsys.readouterr().out
     assert finetune_llama.main(options) == results
-    assert checkpoints.resuming(dataclasses.replace(options, budget=None)) == options
+    assert "Compiling" not in capsys.readouterr().out
+    assert checkpoints.resuming(dataclasses.replace(options, budget=None)) == (options, 20)
     with pytest.raises(InputError, match="--dtype bfloat16"):
         finetune_llama.main(dataclasses.replace(options, dtype="float32"))
 
