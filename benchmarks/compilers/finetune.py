@@ -10,7 +10,7 @@ import numpy as np
 import tyro
 
 import dosa_optax as dosa
-from dosa_optax._accelerators import devices
+from dosa_optax._backward.accelerators import devices
 from examples import fit, llama, loop
 from examples.llama_task import Rows, llama_task
 from examples.options import TrainOptions, make_optimizer
