@@ -10,7 +10,8 @@ import pytest
 
 import dosa_optax as dosa
 from examples import gpt
-from tests.support import abstract, gradient_stream, run, state_bytes, training_step
+from tests import reference
+from tests.support import abstract, gradient_stream, held, run, state_bytes, training_step
 
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="figures of XLA's CPU back end")
 # The suite as a whole uses an older code generator, which compiles sooner.
@@ -151,3 +152,14 @@ def test_the_step_has_a_loop_for_each_tier_on_a_tpu_and_none_on_a_gpu(platform, 
     text = module.mlir_module()
     loops = text.count("stablehlo.while") - text.count("private @chlo.scan")
     assert loops == 2 * tiers * (platform == "tpu") + 1
+
+
+@pytest.mark.parametrize("path", ["cuda"], indirect=True)
+def test_the_gpus_pass_serves_a_scattered_few_of_many_tiles(path):
+    grads, promotion = gradient_stream((96, 64, 64), 5), dosa.Promotion(tiers=["v"], interval=3)
+    updates, state = run(dosa.scale_by_dosa("20%", stacked=True, promotion=promotion), grads)
+    promoted = [f"(root)[{layer}]" in held(state, "v") for layer in range(96)]
+    assert np.count_nonzero(np.diff(promoted)) > 10
+    for layer, has_v in enumerate(promoted):
+        *_, last = reference.updates([g[layer] for g in grads], v_from=3 if has_v else None)
+        np.testing.assert_allclose(updates[-1][layer], reference.clip(last, 1.0), atol=1e-4)

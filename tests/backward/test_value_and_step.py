@@ -342,7 +342,9 @@ def test_the_peak_is_below_sgds_and_the_largest_budget_fits():
     def loss(stack, x):
         return jnp.mean(jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, stack)[0] ** 2)
 
-    peaks = dosa.peak_memory(loss, params, x, stacked=True, memory="28MiB", max_norm=1.0)
+    peaks = dosa.peak_memory(
+        loss, params, x, stacked=True, budget="10%", memory="28MiB", max_norm=1.0
+    )
     weights = state_bytes(params)
     assert peaks.dosa[:3] == (weights, dosa.plan(params, stacked=True).total_bytes, weights // 16)
     # SGD holds the weights and their gradients.

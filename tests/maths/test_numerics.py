@@ -124,6 +124,7 @@ def test_every_rule_keeps_its_dtypes_with_float64_enabled(name):
 
 @pytest.mark.parametrize("options", [{}, {"budget": "100%"}, {"anchor": "8bit", "alpha": 0.5}])
 def test_an_element_that_is_not_finite_counts_as_zero(options):
+    """So it causes no promotion that a zero in its place would not."""
     grads, tx = gradient_stream(SHAPES, 6), optimizer(**options)
     start, update = tx.init(grads[0]), jax.jit(tx.update)
 

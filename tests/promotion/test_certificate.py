@@ -66,7 +66,10 @@ def test_the_empirical_radii_cover_and_are_useful():
 
 
 def test_a_few_probes_of_skewed_terms_still_cover():
-    assert coverage.algorithm_1(50, "empirical").share > 0.93
+    found = coverage.algorithm_1(50, "empirical")
+    assert found.share > 0.93
+    # Wider than with 128 probes, since so few need Student's quantile to cover.
+    assert found.radius_over_score < 3
 
 
 @pytest.mark.parametrize(("freedom", "quantile"), [(1, 12.706), (2, 4.303), (5, 2.571), (60, 2.0)])

@@ -67,6 +67,7 @@ def test_a_price_keeps_out_what_gains_too_little_per_byte():
 
 
 def test_a_whole_tensor_that_does_not_fit_is_passed_over():
+    # The default score would rank "c" first, where it fits. These put it second, where it does not.
     gains = {"a": 1.0, "b": 3.0, "c": 2.0}
     assert train("33%", score=lambda name, tier: gains[name])[0][-1] == ["a", "b"]
 

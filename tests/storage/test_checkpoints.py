@@ -59,6 +59,7 @@ def test_another_layout_is_never_misread(options, params, tmp_path):
     defaults = {"budget": "50%", "alpha": 0.5, "widths": 960}
     state = dosa.dosa(0.1, **defaults).init(PARAMS)
     template = jax.eval_shape(dosa.dosa(0.1, **defaults | options).init, params)
+    # Where shapes or names differ, Orbax refuses first: the state lies at its parameters' paths.
     with pytest.raises(ValueError, match=r"would be misread|not compatible|Structure mismatch"):
         dosa.check_state(saved_and_restored(tmp_path, state, template))
 
@@ -85,11 +86,7 @@ ROUNDING = {"pool": 1 / 16, "striped": 2 ** (1 / 16) - 1, "subspace": 2**-8, "de
 
 @pytest.mark.parametrize("name", saved_states.OPTIONS)
 def test_format_2_still_restores_and_continues(name):
-    options = saved_states.OPTIONS[name]
-    if name == "default":
-        # The release scored wider momentum in any pool. One this small now has to ask for that.
-        options = options | {"promotion": dosa.Promotion(interval=2, tiers=("v16", "bfloat16"))}
-    tx = dosa.scale_by_dosa(**options)
+    tx = dosa.scale_by_dosa(**saved_states.OPTIONS[name])
     saved = np.load(saved_states.FOLDER / f"format-2-{name}.npz")
     grads = {key: saved[f"['grads']['{key}']"] for key in saved_states.SHAPES}
     template = {"state": jax.eval_shape(tx.init, grads)}
@@ -101,7 +98,12 @@ def test_format_2_still_restores_and_continues(name):
     dosa.check_state(state)
 
     updates, state = jax.jit(tx.update)(grads, state)
-    np.testing.assert_allclose(state[2].record.bounds.score, saved["scores"], rtol=0.01)
+    # A small pool beside dense momentum scores only the tiers that it may hand out.
+    blueprint = state[2].blueprint
+    scored = [tier in blueprint.in_use(blueprint.rules) for tier in blueprint.tiers]
+    assert all(scored) or name == "default"
+    scores = state[2].record.bounds.score
+    np.testing.assert_allclose(scores[:, np.array(scored)], saved["scores"][:, scored], rtol=0.01)
     for key, update in updates.items():
         # The release rounded with other noise, so the two differ by two roundings of each format.
         expected, allowed = (
