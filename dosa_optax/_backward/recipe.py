@@ -45,7 +45,9 @@ class Recipe:
         """`state` is the one before the step."""
         if not self.stochastic_rounding:
             return optax.apply_updates(params, updates)
-        return rounding.apply_at_step(params, updates, _step_number(params, state, loss))
+        if (count := _step_number(state)) is None:
+            return rounding.apply_without_a_count(params, updates, loss)
+        return rounding.apply_at_step(params, updates, count)
 
     def ordinary(self, params: Tree, state: Tree, batch: Batch) -> Outcome:
         one = functools.partial(self.gradients, batch, params)
@@ -66,8 +68,7 @@ def dosa_states(state: Tree) -> list[Stages]:
     return find(state) if any(map(is_stage, jax.tree.leaves(state, is_leaf=is_stage))) else []
 
 
-def _step_number(params: Tree, state: Tree, loss: jax.Array) -> jax.Array:
-    """A number that changes from step to step, for the rounding's noise."""
+def _step_number(state: Tree) -> jax.Array | None:
     if optimizers := dosa_states(state):
         return optimizers[0].anchor.count
     counts = [
@@ -75,10 +76,7 @@ def _step_number(params: Tree, state: Tree, loss: jax.Array) -> jax.Array:
         for path, leaf in jax.tree.leaves_with_path(state, is_leaf=_counts_in_circles)
         if jax.tree_util.GetAttrKey("count") in path[-2:] and jnp.shape(leaf) == ()
     ]
-    if counts:
-        return functools.reduce(jnp.maximum, counts)
-    # Plain SGD keeps no count. A 16-bit loss often repeats, but then some weight has moved.
-    return rounding.fingerprint(params) + loss.astype(jnp.float32).view(jnp.uint32)
+    return functools.reduce(jnp.maximum, counts) if counts else None
 
 
 def _counts_in_circles(node: Tree) -> bool:

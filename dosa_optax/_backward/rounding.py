@@ -83,7 +83,18 @@ def apply_at_step(params: Any, updates: Any, count: jax.Array) -> Any:
     return _apply(params, updates, hashing.derive_seed(_WEIGHTS, 0, count))
 
 
-def fingerprint(params: Any) -> jax.Array:
+def apply_without_a_count(params: Any, updates: Any, loss: jax.Array) -> Any:
+    """For an optimizer such as plain SGD. A 16-bit loss often repeats, but then a weight has moved.
+
+    A step that moved none would repeat for ever, so the noise must make such a step rare.
+    """
+    seed = hashing.derive_seed(
+        _WEIGHTS, _fingerprint(params), loss.astype("float32").view("uint32")
+    )
+    return _apply(params, updates, seed, hashing.ScrambledNoise)
+
+
+def _fingerprint(params: Any) -> jax.Array:
     """A uint32 that changes when any 16-bit parameter does."""
     total = jnp.uint32(0)
     for index, param in enumerate(filter(_is_narrow, jax.tree.leaves(params))):
@@ -93,13 +104,15 @@ def fingerprint(params: Any) -> jax.Array:
     return total
 
 
-def _apply(params: Any, updates: Any, seed: jax.Array) -> Any:
+def _apply(
+    params: Any, updates: Any, seed: jax.Array, kind: type[hashing.Noise] = hashing.Noise
+) -> Any:
     def apply(param: Any, update: Any, noise: hashing.Noise) -> Any:
         if param is None or update is None:
             return param
         if not _is_narrow(param):
             return optax.apply_updates(param, update)
-        return _rounded_sum(param, update, noise).astype(param.dtype)
+        return _rounded_sum(param, update, kind(*noise)).astype(param.dtype)
 
     return _map(apply, params, updates, seed)
 

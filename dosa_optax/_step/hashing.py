@@ -86,3 +86,10 @@ class Noise(NamedTuple):
         """From -1/2 to 1/2, in fewer instructions."""
         signed = jax.lax.bitcast_convert_type(self.words(shape), jnp.int32)
         return signed.astype(jnp.float32) * 2.0**-32
+
+
+class ScrambledNoise(Noise):
+    """Dearer, but rare events in different cells are independent, and not only in pairs."""
+
+    def words(self, shape: tuple[int, ...]) -> jax.Array:
+        return scramble(super().words(shape))
