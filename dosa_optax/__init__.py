@@ -7,6 +7,7 @@ from dosa_optax._backward.peak import peak_memory
 from dosa_optax._backward.rounding import apply_updates, stochastic_round
 from dosa_optax._backward.stacks import find_stacked
 from dosa_optax._backward.step import value_and_step
+from dosa_optax._inspect.norms import with_norms
 from dosa_optax._inspect.plan import plan
 from dosa_optax._inspect.report import metrics, report
 from dosa_optax._options import Pins, Promotion, Sharding, Sketch, Stacked
@@ -57,4 +58,5 @@ __all__ = [
     "stochastic_round",
     "theory",
     "value_and_step",
+    "with_norms",
 ]

@@ -9,7 +9,7 @@ from dosa_optax._state.anchors import AnchorState
 from dosa_optax._states import find, is_stage
 from dosa_optax._step import sums
 from dosa_optax._step.layers import Operands, per_tensor
-from dosa_optax._step.numerics import clean, widen
+from dosa_optax._step.numerics import squares, widen
 
 
 def clip(
@@ -24,11 +24,11 @@ def clip(
     clipped, total = [], jnp.float32(0)
     for grad, axis in zip(grads, axes, strict=True):
         pieces = grad[None] if axis is None else jnp.moveaxis(grad, axis, 0)
-        pieces, squares = per_tensor(_clip_pieces, Operands(pieces, (max_norm, last)), None)
+        pieces, of_tensor = per_tensor(_clip_pieces, Operands(pieces, (max_norm, last)), None)
         clipped.append(
             pieces.reshape(grad.shape) if axis is None else jnp.moveaxis(pieces, 0, axis)
         )
-        total += squares
+        total += of_tensor
     norm = jnp.sqrt(total)
     # After a step without a usable gradient, the one before is the better guess.
     return clipped, jnp.where((norm > 0) & jnp.isfinite(norm), norm, last)
@@ -49,14 +49,10 @@ def _clip_pieces(
 ) -> tuple[jax.Array, jax.Array]:
     """What is not finite adds nothing to a norm, and stays as it is for DOSA to count."""
     max_norm, last = shared
-    squares = _squares(pieces)
+    totals = squares(pieces)
     if pieces.ndim > 1 and pieces.size:
-        mean = sums.mean_of(_squares, pieces, tuple(range(1, pieces.ndim)))
-        squares = mean * float(pieces[0].size)
-    factor = max_norm / jnp.maximum(jnp.maximum(max_norm, last), jnp.sqrt(squares))
+        mean = sums.mean_of(squares, pieces, tuple(range(1, pieces.ndim)))
+        totals = mean * float(pieces[0].size)
+    factor = max_norm / jnp.maximum(jnp.maximum(max_norm, last), jnp.sqrt(totals))
     wide = pieces if jnp.iscomplexobj(pieces) else widen(pieces)
-    return (wide * factor).astype(pieces.dtype), squares.sum()
-
-
-def _squares(x: jax.Array) -> jax.Array:
-    return _squares(x.real) + _squares(x.imag) if jnp.iscomplexobj(x) else clean(x) ** 2
+    return (wide * factor).astype(pieces.dtype), totals.sum()

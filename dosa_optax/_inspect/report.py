@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from dosa_optax._inspect.advice import optax_size, unmarked_stacks
+from dosa_optax._inspect.norms import recorded_norms
 from dosa_optax._inspect.tables import format_table
 from dosa_optax._pool.tiers import MOMENTUM, TIERS, V
 from dosa_optax._state.budget import ADAMW_BYTES, format_bytes
@@ -28,8 +29,10 @@ def metrics(state: Any) -> dict[str, jax.Array]:
       `pool_bytes` the pool; `pages` and `pages_used`; `promotions`, `evictions` and `rounds` so
       far; `v_share` and `momentum_share`, the parts of the model that have an exact `v` and any
       momentum, and `pooled_momentum_share`, the part that has it from the pool; `not_finite`,
-      the gradient elements that counted as zero, and `finite`, True while there were none; and
-      the mean `alpha` if a rule chooses it.
+      the gradient elements that counted as zero, and `finite`, True while there were none;
+      `unclipped_norm`, the gradient's global norm before `value_and_step`'s `max_norm`, or 0
+      without one; `grad_norm` and `update_norm` under `with_norms`; and the mean `alpha` if a
+      rule chooses it.
 
     Examples:
       >>> import dosa_optax as dosa, jax.numpy as jnp
@@ -37,9 +40,12 @@ def metrics(state: Any) -> dict[str, jax.Array]:
       >>> float(dosa.metrics(state)["momentum_share"])
       1.0
     """
-    found = find(state)
+    return _metrics(find(state)) | recorded_norms(state)
+
+
+def _metrics(found: list[Stages]) -> dict[str, jax.Array]:
     if jnp.ndim(found[0].anchor.count):
-        return jax.vmap(metrics)(found)
+        return jax.vmap(_metrics)(found)
     layouts = [stages.anchor.blueprint.layout for stages in found]
     parameters = float(max(sum(layout.parameters for layout in layouts), 1))
     selects = [s.select for s in found if s.select is not None and s.select.pool is not None]
@@ -82,6 +88,7 @@ def metrics(state: Any) -> dict[str, jax.Array]:
         "pooled_momentum_share": pooled(MOMENTUM, selects) / parameters,
         "not_finite": not_finite,
         "finite": not_finite == 0,
+        "unclipped_norm": _on_device(found[0].anchor.norm),
     }
     if alphas := [s.blend.alpha for s in found if s.blend and s.blend.alpha is not None]:
         values["alpha"] = jnp.concatenate(_on_device(alphas)).mean()

@@ -98,3 +98,8 @@ def pad_axis(x: jax.Array, axis: int, length: int) -> jax.Array:
     widths = [(0, 0, 0)] * x.ndim
     widths[axis] = (0, length - x.shape[axis], 0)
     return jax.lax.pad(x, jnp.zeros((), x.dtype), widths)
+
+
+def squares(x: jax.Array) -> jax.Array:
+    """Each element's, in float32. What is not finite gives zero."""
+    return squares(x.real) + squares(x.imag) if jnp.iscomplexobj(x) else clean(x) ** 2
