@@ -1,7 +1,9 @@
 """The optimizers that DOSA is compared with, all under one weight decay."""
 
 import bisect
-from typing import Any
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +13,8 @@ from benchmarks.harness.training import Factory, state_bytes
 from benchmarks.quality.workload import Workload
 
 WEIGHT_DECAY = 1e-4
+# The authors renew projectors every 200 steps, which is as long as some of these runs.
+_GALORE_GAP = 50
 
 
 def adamw(b1: float = 0.9) -> Factory:
@@ -39,23 +43,81 @@ def lion(rate: optax.Schedule, shapes: Any) -> optax.GradientTransformation:
     return optax.lion(rate, weight_decay=WEIGHT_DECAY)
 
 
-def galore(share: float | None = None) -> Factory:
-    """At the highest rank within `share` of AdamW's state, or a quarter of the largest matrix's."""
+class GaLoreState(NamedTuple):
+    projectors: Any
+    adam: Any
 
-    def at(rank: int, rate: optax.Schedule) -> optax.GradientTransformation:
-        # Projectors are renewed often, because the runs are short.
-        return optax.contrib.galore(rate, rank=rank, update_proj_gap=50, weight_decay=WEIGHT_DECAY)
+
+def _scale_by_galore(rank: int, projected: Any, scale: float) -> optax.GradientTransformation:
+    """Adam's moments in a subspace of each `projected` matrix's shorter side.
+
+    That is the side of Zhao et al. (arXiv 2403.03507). `optax.contrib.galore` takes the longer.
+    """
+    adam = optax.scale_by_adam()
+
+    def tall(x: jax.Array, like: jax.Array) -> jax.Array:
+        return x if like.shape[0] >= like.shape[1] else x.T
+
+    def where_projected(function: Callable[..., Any], first: Any, *rest: Any) -> Any:
+        return jax.tree.map(
+            lambda chosen, x, *others: function(x, *others) if chosen else x,
+            projected,
+            first,
+            *rest,
+        )
+
+    def down(grads: Any, projectors: Any) -> Any:
+        return where_projected(lambda g, p: tall(g, g) @ p, grads, projectors)
+
+    def init(params: Any) -> GaLoreState:
+        def empty(chosen: bool, x: jax.Array) -> jax.Array:
+            return jnp.zeros((min(x.shape), min(rank, *x.shape)) if chosen else (1,))
+
+        projectors = jax.tree.map(empty, projected, params)
+        return GaLoreState(projectors, adam.init(down(params, projectors)))
+
+    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, GaLoreState]:
+        def renewed(old: jax.Array, g: jax.Array) -> jax.Array:
+            return jnp.linalg.svd(tall(g, g), full_matrices=False)[2][:rank].T
+
+        projectors = jax.lax.cond(
+            state.adam.count % _GALORE_GAP == 0,
+            lambda: where_projected(renewed, state.projectors, grads),
+            lambda: state.projectors,
+        )
+        steps, moments = adam.update(down(grads, projectors), state.adam)
+        steps = where_projected(lambda s, p, g: scale * tall(s @ p.T, g), steps, projectors, grads)
+        return steps, GaLoreState(projectors, moments)
+
+    return optax.GradientTransformation(init, update)
+
+
+def galore(workload: Workload, share: float | None = None) -> Factory:
+    """The authors' recipe: the hidden matrices at a quarter of their rank, and AdamW on the rest.
+
+    That takes more than a small `share` of AdamW's state. With one, every matrix is projected, at
+    the highest rank that fits.
+    """
 
     def factory(rate: optax.Schedule, shapes: Any) -> optax.GradientTransformation:
-        full = min(max(jax.tree.leaves(shapes), key=lambda shape: shape.size).shape)
+        projected = jax.tree.map(lambda shape: shape.ndim == 2, shapes)
         if share is None:
-            return at(full // 4, rate)
+            projected = jax.tree.map(operator.and_, projected, workload.hidden)
+
+        def at(rank: int) -> optax.GradientTransformation:
+            return optax.chain(
+                _scale_by_galore(rank, projected, 0.25 if share is None else 1.0),
+                optax.add_decayed_weights(WEIGHT_DECAY),
+                optax.scale_by_learning_rate(rate),
+            )
 
         def size(rank: int) -> int:
-            return state_bytes(jax.eval_shape(at(rank, rate).init, shapes))
+            return state_bytes(jax.eval_shape(at(rank).init, shapes))
 
-        limit = share * 2 * state_bytes(shapes)
-        return at(max(bisect.bisect(range(1, full), limit, key=size), 1), rate)
+        full = min(max(jax.tree.leaves(shapes), key=lambda shape: shape.size).shape)
+        if share is None:
+            return at(full // 4)
+        return at(max(bisect.bisect(range(1, full), share * 2 * state_bytes(shapes), key=size), 1))
 
     return factory
 

@@ -1,5 +1,6 @@
 import dataclasses
 import math
+import types
 
 import jax
 import jax.numpy as jnp
@@ -97,3 +98,13 @@ def test_adafactor_really_factors_and_decays_like_adamw():
     assert state_bytes(state) < 4 * (8 + 16) + 16
     updates, _ = jax.jit(tx.update)(optax.tree.zeros_like(params), state, params)
     np.testing.assert_allclose(updates["head"], -0.5 * peers.WEIGHT_DECAY, rtol=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(96, 32), (32, 96)])
+def test_galore_keeps_adams_moments_in_a_subspace_of_the_shorter_side(shape):
+    grad = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+    tx = peers.galore(types.SimpleNamespace(hidden=True))(1.0, grad)
+    update, _ = tx.update(grad, tx.init(grad), np.zeros_like(grad))
+    tall, found = (grad, update) if shape[0] > shape[1] else (grad.T, update.T)
+    basis = np.linalg.svd(tall)[2][:8].T
+    np.testing.assert_allclose(found, -0.25 * np.sign(tall @ basis) @ basis.T, atol=1e-3)
