@@ -12,20 +12,21 @@ from dosa_optax._checks import (
     as_options,
     clipping_thresholds,
     float_dtype_name,
-    refuse_scheduled_masks,
     require_number,
+    unscheduled,
 )
 from dosa_optax._division import UNASKED, Division, Request
-from dosa_optax._options import Mask, Pins, Promotion, Sharding, Sketch, as_promotion
+from dosa_optax._options import KernelAxes, Mask, Pins, Promotion, Sharding, Sketch, as_promotion
 from dosa_optax._stages import plumbing
 from dosa_optax._stages.anchor import factored_anchor
-from dosa_optax._stages.blend import Alpha, anchored_blend, hidden_tensors, scaling_parameters
+from dosa_optax._stages.blend import Alpha, anchored_blend, scaling_parameters
 from dosa_optax._stages.decay import summed_in_float32
 from dosa_optax._stages.select import lcb_select
 from dosa_optax._stages.sketch import sketch_moments
 from dosa_optax._state import placement
 from dosa_optax._state.anchors import parse_anchor
 from dosa_optax._state.budget import Budget
+from dosa_optax._state.hidden import hidden_tensors
 from dosa_optax._state.layout import Hints, Tensor
 from dosa_optax._state.momentum import Finish
 from dosa_optax._state.trees import as_optax_mask
@@ -55,6 +56,7 @@ def scale_by_dosa(
     sketch: Sketch | None = None,
     promotion: Promotion | bool | None = None,
     stacked: Mask = None,
+    kernel_axes: KernelAxes = None,
     pins: Pins | None = None,
     sharding: Sharding | None = None,
 ) -> optax.GradientTransformationExtraArgs:
@@ -83,8 +85,9 @@ def scale_by_dosa(
       clipping_threshold: the largest RMS of a tensor's direction. `"auto"` is 1 for compressed
         tensors and none for exact ones; a number applies to both; None turns it off.
       orthogonalize: a mask of hidden matrices, whose Nesterov momentum is orthogonalised as in
-        Muon and scaled to suit AdamW's rate. Leave out embeddings and the output layer. Vectors
-        in the mask are passed over. It adds no state, but fifteen matrix products to each.
+        Muon and scaled to AdamW's usual size. Leave out embeddings and the output layer. Vectors,
+        biases and scales in the mask are passed over. `"auto"` chooses by the tensors' names, and
+        `plan` shows its choice. It adds no state, but fifteen matrix products to each.
       multiply_by_parameter_scale: scale each step by the RMS of its tensor or layer, as Adafactor
         does. The rate is then relative, about 16 times AdamW's, and `update` needs `params`.
       anchor: `"factored"`, `"8bit"`, or a low rank such as `"rank4"` (section 3.3).
@@ -97,7 +100,10 @@ def scale_by_dosa(
       sketch: see `Sketch`.
       promotion: see `Promotion`. False means no pool, and no bytes held back for one.
       stacked: a mask of the tensors whose first axis counts layers, as `scan` makes them, or
-        `Stacked(mask, axis=1)` for another axis.
+        `Stacked(mask, axis=1)` for other axes.
+      kernel_axes: by pattern of names, a kernel's input axes and output axes, as in
+        `{"*/query/kernel": (-3, (-2, -1))}`. Its other axes count matrices, as experts do. Any
+        other tensor is read as the squarest matrix that its shape allows.
       pins: see `Pins`.
       sharding: see `Sharding`.
 
@@ -110,7 +116,7 @@ def scale_by_dosa(
       >>> float(dosa.metrics(state)["share_of_adamw"]) <= 0.1
       True
     """
-    refuse_scheduled_masks("stacked", "orthogonalize", "widths")
+    stacked, orthogonalize = unscheduled(stacked, orthogonalize, beside=(b1, b2, eps, eps_root))
     if promotion is False and alpha is not None and sketch is None:
         sketch = Sketch(share=1)
     unasked, promotion = promotion is UNASKED, as_promotion(promotion)
@@ -119,7 +125,7 @@ def scale_by_dosa(
     known_b1 = float(b1) if isinstance(b1, int | float) else None
     if known_b1 == 0 and momentum in ("auto", None):
         promotion = dataclasses.replace(promotion, tiers=promotion.tiers or ("v",))
-    hints, allowance = Hints(stacked, pins, sharding), Budget.parse(budget)
+    hints, allowance = Hints(stacked, pins, sharding, kernel_axes), Budget.parse(budget)
     request = Request(
         allowance,
         hints,
@@ -139,6 +145,7 @@ def scale_by_dosa(
 
     def stages(division: Division) -> optax.GradientTransformationExtraArgs:
         shared: dict[str, Any] = {"stacked": stacked, "pins": division.pins, "sharding": sharding}
+        shared["kernel_axes"] = kernel_axes
         first: dict[str, Any] = shared | {"momentum": division.momentum, "nesterov": nesterov}
         late: dict[str, Any] = shared | {
             "momentum": division.momentum,
@@ -231,6 +238,7 @@ def dosa(
     sketch: Sketch | None = None,
     promotion: Promotion | bool | None = None,
     stacked: Mask = None,
+    kernel_axes: KernelAxes = None,
     pins: Pins | None = None,
     sharding: Sharding | None = None,
 ) -> optax.GradientTransformationExtraArgs:
@@ -252,7 +260,8 @@ def dosa(
       >>> round(float(optax.apply_updates(params, updates)["w"].mean()), 3)
       0.85
     """
-    refuse_scheduled_masks("stacked", "orthogonalize", "widths")
+    if not any(isinstance(x, jax.Array) for x in (b1, b2, eps, eps_root)):
+        stacked, orthogonalize = unscheduled(stacked, orthogonalize, (learning_rate, weight_decay))
     for name, value in (("learning_rate", learning_rate), ("weight_decay", weight_decay)):
         if isinstance(value, str):
             require_number(name, value, "(-inf, inf)")
@@ -279,6 +288,7 @@ def dosa(
             sketch=sketch,
             promotion=promotion,
             stacked=stacked,
+            kernel_axes=kernel_axes,
             pins=pins,
             sharding=sharding,
         ),

@@ -2,7 +2,8 @@
 
 import inspect
 import math
-from collections.abc import Collection, Mapping
+import warnings
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -24,19 +25,24 @@ def require_static(name: str, value: Any) -> None:
         )
 
 
-def refuse_scheduled_masks(*names: str) -> None:
-    """`optax.inject_hyperparams` takes any function for a schedule, and calls it on the step.
+def unscheduled(stacked: Any, orthogonalize: Any, beside: Sequence[Any]) -> tuple[Any, Any]:
+    """The two masks, with a warning if `optax.inject_hyperparams` may have mangled one.
 
-    A mask then returns a plain bool that looks deliberate. Only the caller's frame tells.
+    It takes any function for a schedule and calls it on the step, for which a mask returns a bare
+    bool. That cannot be refused, since it may be deliberate. Injected numbers arrive as arrays.
     """
-    frame = inspect.currentframe()
-    caller = frame and frame.f_back and frame.f_back.f_back
-    if caller and caller.f_globals.get("__name__", "").startswith("optax."):
-        for name in set(names) & set(caller.f_locals.get("sched_hps", ())):
-            raise TypeError(
-                f"optax.inject_hyperparams took the function `{name}` for a schedule. Pass it "
-                f"static_args=({name!r},)."
+    if not any(isinstance(number, jax.Array) for number in beside):
+        return stacked, orthogonalize
+    for name, mask in (("stacked", stacked), ("orthogonalize", orthogonalize)):
+        if isinstance(mask, bool):
+            guess = ' It is read as "auto".' * (name == "orthogonalize" and mask)
+            warnings.warn(
+                f"`{name}` is a bare {mask}, which is what optax.inject_hyperparams makes of a "
+                f"function.{guess} For a function, pass static_args=({name!r},). For all tensors "
+                "or none, write '*' or None.",
+                stacklevel=3,
             )
+    return stacked, "auto" if orthogonalize is True else orthogonalize
 
 
 def require_choice(name: str, value: Any, choices: Collection[Any]) -> None:

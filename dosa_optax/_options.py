@@ -11,6 +11,8 @@ from dosa_optax._pool.tiers import TIERS
 # A tree with the parameters' structure, a prefix of one, or a function from parameters to one.
 # A mask of booleans may also be patterns of names, or an NNX filter.
 Mask = Any
+# From patterns of names to a kernel's input axes and output axes.
+KernelAxes = Mapping[str, Sequence[int | Sequence[int]]] | None
 _MOST_STRIPES = 2**16
 
 
@@ -41,18 +43,25 @@ class Pins:
 
 @dataclasses.dataclass(frozen=True)
 class Stacked:
-    """For `stacked=`, when the layers lie along another axis than the first, as in MaxText.
+    """For `stacked=`, when the layers lie along another axis than the first, or along several.
 
     Attributes:
       mask: the tensors that are stacks.
-      axis: the axis that counts their layers. Their state has it first.
+      axis: the axis that counts their layers. Their state has it first. With a tuple, such as
+        `(0, 1)` for layers and experts, each index of them all is a matrix. Name the scanned one
+        first. If only some stacks have experts, use `kernel_axes` for those.
     """
 
     mask: Mask
-    axis: int = dataclasses.field(default=0, kw_only=True)
+    axis: int | tuple[int, ...] = dataclasses.field(default=0, kw_only=True)
 
     def __post_init__(self) -> None:
-        require_integer("Stacked.axis", self.axis, -64, 64)
+        for axis in self.axes or [self.axis]:
+            require_integer("Stacked.axis", axis, -64, 64)
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        return tuple(self.axis) if isinstance(self.axis, tuple | list) else (self.axis,)
 
 
 @dataclasses.dataclass(frozen=True)

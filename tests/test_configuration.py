@@ -101,10 +101,29 @@ def test_nnx_filters_and_patterns_serve_as_masks():
 def test_a_function_that_inject_hyperparams_takes_for_a_schedule(name):
     options = {"learning_rate": 0.1, name: lambda tree: jax.tree.map(lambda x: x.ndim == 3, tree)}
     tx = optax.inject_hyperparams(dosa.dosa)(**options)
-    with pytest.raises(TypeError, match=rf"static_args=\('{name}',\)"):
+    with pytest.warns(UserWarning, match=rf"static_args=\('{name}',\)"):
         jax.eval_shape(tx.init, PARAMS)
     state = jax.eval_shape(optax.inject_hyperparams(dosa.dosa, name)(**options).init, PARAMS)
     assert "learning_rate" in state.hyperparams
+
+
+def test_a_mask_that_became_true_inside_a_factory_leaves_the_head_alone():
+    def factory(learning_rate, orthogonalize):
+        return dosa.dosa(learning_rate, budget="100%", orthogonalize=orthogonalize)
+
+    def hidden(tree):
+        return jax.tree.map_with_path(lambda path, _: "head" not in str(path), tree)
+
+    grads = gradient_stream({"body": (16, 16), "head": (16, 16)}, 1)
+    with pytest.warns(UserWarning, match='read as "auto"'):
+        found, _ = run(optax.inject_hyperparams(factory)(0.1, hidden), grads)
+    chex.assert_trees_all_close(found, run(factory(0.1, hidden), grads)[0], atol=1e-6)
+
+
+def test_an_anchor_that_was_not_told_of_the_momentum():
+    tx = optax.chain(dosa.factored_anchor(), dosa.anchored_blend(momentum="int4"))
+    with pytest.warns(UserWarning, match="Give factored_anchor momentum='int4'"):
+        jax.eval_shape(lambda p: tx.update(p, tx.init(p)), PARAMS)
 
 
 def test_an_unmarked_stack_gets_a_hint():

@@ -54,6 +54,10 @@ def devices(target: Target) -> list[Any]:
         ) from error
 
 
+def one_device(device: Any) -> jax.NamedSharding:
+    return jax.NamedSharding(jax.sharding.Mesh([device], "device"), jax.P())
+
+
 def _h100s() -> list[Any]:
     topology = topologies.get_topology_desc(platform="cuda", target_config=_H100, topology="1x1x8")
     return topology.devices

@@ -248,7 +248,7 @@ class _Job(NamedTuple):
         )
         # As arguments, the compiler counts them, and has no need of their values.
         constants, call = jaxprs.opened(traced)
-        sharding = jax.NamedSharding(jax.sharding.Mesh([self.device], "device"), jax.P())
+        sharding = accelerators.one_device(self.device)
         shapes = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
             (constants, donated, arrays),

@@ -11,6 +11,7 @@ from dosa_optax._inspect.advice import optax_size, unmarked_stacks
 from dosa_optax._inspect.tables import format_table
 from dosa_optax._state.blueprint import total_bytes
 from dosa_optax._state.budget import ADAMW_BYTES, Budget, format_bytes
+from dosa_optax._state.hidden import hidden_tensors
 from dosa_optax._state.layout import Tensor
 from dosa_optax._states import Stages, find
 
@@ -40,6 +41,7 @@ class Plan:
       momentum: the format of dense momentum, or None.
       momentum_bytes: the compressed tensors' dense momentum, pinned or not.
       advice: remarks that follow the table.
+      orthogonalized: the names of the tensors that `orthogonalize` selects.
     """
 
     rows: tuple[PlanRow, ...]
@@ -51,10 +53,15 @@ class Plan:
     momentum: str | None
     momentum_bytes: int
     advice: tuple[str, ...] = ()
+    orthogonalized: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         cells = [
-            [r.name, "x".join(map(str, r.shape)), r.storage]
+            [
+                r.name,
+                "x".join(map(str, r.shape)),
+                r.storage + ", orthogonalised" * (r.name in self.orthogonalized),
+            ]
             + [format_bytes(size) if size else "" for size in (r.anchor_bytes, r.sketch_bytes)]
             + [str(r.blocks or "")]
             for r in self.rows
@@ -109,6 +116,7 @@ def plan(params: Any, budget: str | float = "10%", **options: Any) -> Plan:
     stages = design(budget)
     layout = stages.anchor.blueprint.layout
     tiles = {m.tensor.index: m.tiling.tiles for m in stages.select.blueprint.candidates.members}
+    hidden = hidden_tensors(options.get("orthogonalize"), layout, jax.tree.structure(params))
     return Plan(
         tuple(_plan_row(stages, tensor, tiles.get(tensor.index, 0)) for tensor in layout.tensors),
         stages.nbytes,
@@ -119,6 +127,7 @@ def plan(params: Any, budget: str | float = "10%", **options: Any) -> Plan:
         stages.blend.blueprint.momentum if layout.unpinned else None,
         stages.momentum_bytes,
         (*optax_size(params, ADAMW_BYTES * layout.parameters), *unmarked_stacks(layout)),
+        tuple(tensor.name for tensor in layout.tensors if tensor.index in hidden),
     )
 
 
@@ -133,7 +142,9 @@ def _plan_row(stages: Stages, tensor: Tensor, tiles: int) -> PlanRow:
         storage = f"exact ({tensor.why_exact})"
         slots.append(stages.blend.blueprint.tensor_slots(tensor))
     else:
-        layers = f"{matrix.layers} of " if matrix.stacked else ""
+        layers = (
+            f"{'x'.join(map(str, matrix.shape[: matrix.stacked]))} of " if matrix.stacked else ""
+        )
         pins = f" (pinned {', '.join(tensor.pins)})" if tensor.pins else ""
         storage = f"{anchor.kind(tensor).name} {layers}{matrix.rows}x{matrix.columns}{pins}"
     sketches = total_bytes(sketch.tensor_slot(tensor)) * len(sketch.moments)

@@ -55,7 +55,7 @@ def _elements(
         return elements if has_v is None else jnp.where(has_v, source.grad, elements)
 
     folded, axis = blending.sketch, int(matrix.stacked)
-    if not folded.sketcher.columns:
+    if not folded.sketcher.columns or matrix.stacked > 1:
         return direction(source, has_v, folded.decode())
 
     # A deep stack goes by whole layers, and anything else by whole periods of rows.

@@ -264,8 +264,8 @@ class _Visit:
         """`progress`'s means with these in them. Unlike a scatter, it adds in a fixed order."""
         matrix = self.paging.matrix
         shape, size = matrix.without(matrix.axes), float(matrix.rows * matrix.columns)
-        owners = of_tensor(jax.lax.broadcasted_iota(jnp.int32, shape, 0))
-        owns = owners[None] == jnp.arange(matrix.layers).reshape(-1, *[1] * owners.ndim)
+        owners = of_tensor(jnp.arange(matrix.matrices, dtype=jnp.int32).reshape(shape))
+        owns = owners[None] == jnp.arange(matrix.matrices).reshape(-1, *[1] * owners.ndim)
         means = list(progress[1:])
         for k, sums in enumerate(row_sums):
             totals = jnp.sum(jnp.where(owns, sums[None], 0.0), range(1, owns.ndim))

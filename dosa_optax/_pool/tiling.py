@@ -45,13 +45,13 @@ class Tiling:
         plain = cls.fitting(shape, [1] * len(shape), stacked, elements)
         view = (*shape[:stacked], matrix.rows, *shape[matrix.split :])
         joined = cls.fitting(view, [1] * len(view), stacked, elements)
-        if 16 * joined.tiles >= 15 * plain.tiles or stacked != (joined.layers > 1):
+        if 16 * joined.tiles >= 15 * plain.tiles or bool(stacked) != (joined.layers > 1):
             return plain
         return dataclasses.replace(joined, joined=rows, joined_at=int(stacked))
 
     @classmethod
     def fitting(
-        cls, shape: tuple[int, ...], cuts: Sequence[int], stacked: bool, elements: int
+        cls, shape: tuple[int, ...], cuts: Sequence[int], stacked: int, elements: int
     ) -> "Tiling":
         """The largest tiles of at most `elements`. `cuts` has an entry for every axis."""
         local = [size // cut for size, cut in zip(shape, cuts, strict=True)]

@@ -8,7 +8,7 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from dosa_optax import _checks
-from dosa_optax._options import Mask, Pins, Sharding
+from dosa_optax._options import KernelAxes, Mask, Pins, Sharding
 from dosa_optax._stages import plumbing
 from dosa_optax._stages.handoff import Handoff, UnfinishedDosaUpdate
 from dosa_optax._state.anchors import AnchorBlueprint, AnchorState, design_anchor, parse_anchor
@@ -32,6 +32,7 @@ def factored_anchor(
     anchor: str = "factored",
     momentum: str | None = None,
     stacked: Mask = None,
+    kernel_axes: KernelAxes = None,
     pins: Pins | None = None,
     sharding: Sharding | None = None,
 ) -> optax.GradientTransformation:
@@ -60,7 +61,7 @@ def factored_anchor(
         _checks.require_number(name, epsilon, "[0, inf)")
     _checks.require_static("nesterov", nesterov)
     _checks.require_momentum(momentum)
-    kind, hints = parse_anchor(anchor), Hints(stacked, pins, sharding)
+    kind, hints = parse_anchor(anchor), Hints(stacked, pins, sharding, kernel_axes)
     dtype = _checks.float_dtype_name("mu_dtype", mu_dtype)
 
     def update(updates: Tree, state: AnchorState, params: Tree = None) -> tuple[Tree, AnchorState]:

@@ -2,18 +2,16 @@
 
 import dataclasses
 import functools
-import itertools
 import warnings
 from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax.tree_util import PyTreeDef
 from jax.typing import ArrayLike, DTypeLike
 
 from dosa_optax import _checks
-from dosa_optax._options import Mask, Pins, Sharding
+from dosa_optax._options import KernelAxes, Mask, Pins, Sharding
 from dosa_optax._paper import alpha_rules
 from dosa_optax._paper.blend import ANCHOR_SHARE
 from dosa_optax._paper.blended import Blend, blended
@@ -21,6 +19,7 @@ from dosa_optax._pool.pages import Pool
 from dosa_optax._pool.paging import Paging
 from dosa_optax._stages import plumbing
 from dosa_optax._stages.handoff import Handoff, UnfinishedDosaUpdate
+from dosa_optax._state.hidden import hidden_tensors
 from dosa_optax._state.layout import Hints, Layout, Tensor
 from dosa_optax._state.momentum import (
     BlendBlueprint,
@@ -30,7 +29,6 @@ from dosa_optax._state.momentum import (
     is_whole,
     rule_of,
 )
-from dosa_optax._state.trees import resolve_mask
 from dosa_optax._step import xla
 from dosa_optax._step.dense import Stored
 from dosa_optax._step.direction import Direction
@@ -51,6 +49,7 @@ def anchored_blend(
     orthogonalize: Mask = None,
     multiply_by_parameter_scale: bool = False,
     stacked: Mask = None,
+    kernel_axes: KernelAxes = None,
     pins: Pins | None = None,
     sharding: Sharding | None = None,
 ) -> optax.GradientTransformation:
@@ -81,7 +80,7 @@ def anchored_blend(
     dtype = _checks.float_dtype_name("mu_dtype", mu_dtype)
     thresholds = _checks.clipping_thresholds(clipping_threshold)
     _checks.require_static("multiply_by_parameter_scale", multiply_by_parameter_scale)
-    hints = Hints(stacked, pins, sharding)
+    hints = Hints(stacked, pins, sharding, kernel_axes)
 
     def apply(updates: Tree, state: BlendState, params: Tree = None) -> tuple[Tree, BlendState]:
         if plumbing.is_empty(updates):
@@ -118,22 +117,6 @@ def anchored_blend(
     return optax.GradientTransformation(
         plumbing.initialiser(design, BlendState, like_params), apply
     )
-
-
-def hidden_tensors(orthogonalize: Mask, layout: Layout, treedef: PyTreeDef) -> frozenset[int]:
-    """The matrices that the mask selects. Vectors are passed over, so it may name whole layers."""
-    if orthogonalize is None:
-        return frozenset()
-    shapes = treedef.unflatten(jax.ShapeDtypeStruct(t.own_shape, "float32") for t in layout.tensors)
-    mask = resolve_mask("orthogonalize", orthogonalize, shapes)
-    chosen = list(itertools.compress(layout.tensors, mask))
-    matrices = frozenset(t.index for t in chosen if t.why_exact not in ("vector", "empty"))
-    if chosen and not matrices:
-        raise ValueError(
-            f"`orthogonalize` selects only vectors, such as {chosen[0].name!r}. Select the hidden "
-            "layers' matrices."
-        )
-    return matrices
 
 
 def scaling_parameters(wanted: bool, layout: Layout, params: Tree) -> list[jax.Array | None]:
@@ -215,6 +198,12 @@ def _blends(
 def _check_earlier_stages(earlier: UnfinishedDosaUpdate, blueprint: BlendBlueprint) -> None:
     if earlier.handoff.paged and earlier.pool_momentum != blueprint.momentum:
         raise ValueError("Give lcb_select and anchored_blend the same `momentum`.")
+    if (earlier.anchor_momentum is None) != (blueprint.momentum is None):
+        warnings.warn(
+            f"Give factored_anchor momentum={blueprint.momentum!r}, as anchored_blend has. Its "
+            "rule depends on it, and a stage cannot see a later one's options.",
+            stacklevel=2,
+        )
     if earlier.mu_dtype not in ("float32", blueprint.mu_dtype):
         warnings.warn(
             f"anchored_blend keeps the momentum. Give it mu_dtype={earlier.mu_dtype!r} as well.",

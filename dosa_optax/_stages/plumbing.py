@@ -53,7 +53,7 @@ def receive(stage: str, updates: Any, state: Any) -> UnfinishedDosaUpdate:
     if state.blueprint.layout != updates.handoff.anchor.blueprint.layout:
         raise ValueError(
             f"{stage} and factored_anchor see different tensors. Give every stage the same "
-            "`stacked`, `pins` and `sharding`."
+            "`stacked`, `kernel_axes`, `pins` and `sharding`."
         )
     return updates
 

@@ -8,7 +8,7 @@ import optax
 from jax.typing import ArrayLike
 
 from dosa_optax import _checks
-from dosa_optax._options import Mask, Pins, Promotion, Sharding, as_promotion
+from dosa_optax._options import KernelAxes, Mask, Pins, Promotion, Sharding, as_promotion
 from dosa_optax._pool.design import SelectBlueprint, SelectState, design_pool
 from dosa_optax._pool.pages import Pool
 from dosa_optax._pool.paging import Paging, Table
@@ -34,6 +34,7 @@ def lcb_select(
     momentum: str | None = None,
     clipping_threshold: ArrayLike | str | None = "auto",
     stacked: Mask = None,
+    kernel_axes: KernelAxes = None,
     pins: Pins | None = None,
     sharding: Sharding | None = None,
 ) -> optax.GradientTransformation:
@@ -59,7 +60,7 @@ def lcb_select(
     allowance, rules = Budget.parse(budget), Rules.resolve(options, radius)
     _checks.require_momentum(momentum)
     thresholds = _checks.clipping_thresholds(clipping_threshold)
-    hints = Hints(stacked, pins, sharding)
+    hints = Hints(stacked, pins, sharding, kernel_axes)
 
     def design(params: Tree) -> SelectBlueprint:
         layout = hints.layout(params)

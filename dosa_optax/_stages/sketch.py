@@ -7,7 +7,7 @@ import jax
 import optax
 
 from dosa_optax import _checks
-from dosa_optax._options import Mask, Pins, Sharding, Sketch
+from dosa_optax._options import KernelAxes, Mask, Pins, Sharding, Sketch
 from dosa_optax._paper.sketches import (
     SketchBlueprint,
     Sketched,
@@ -30,6 +30,7 @@ def sketch_moments(
     widths: Tree = None,
     sketch: Sketch | None = None,
     stacked: Mask = None,
+    kernel_axes: KernelAxes = None,
     pins: Pins | None = None,
     sharding: Sharding | None = None,
 ) -> optax.GradientTransformation:
@@ -51,7 +52,7 @@ def sketch_moments(
     sketch = _checks.as_options("sketch", sketch, Sketch)
     allowance, options = Budget.parse(budget), sketch or Sketch()
     check_sketch_options(widths, options)
-    hints = Hints(stacked, pins, sharding)
+    hints = Hints(stacked, pins, sharding, kernel_axes)
 
     def design(params: Tree) -> SketchBlueprint:
         layout = hints.layout(params)

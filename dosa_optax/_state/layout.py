@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 
 from dosa_optax._checks import as_options
-from dosa_optax._options import Mask, Pins, Sharding, Stacked
+from dosa_optax._options import KernelAxes, Mask, Pins, Sharding
+from dosa_optax._state.axes import read_axes
 from dosa_optax._state.specs import (
     Axes,
     Spec,
@@ -29,6 +30,8 @@ from dosa_optax._step.numerics import as_real
 _SMALL_TENSOR = 1024
 _FEWEST_TILES, _MOST_TILES = 64, 1024
 _SMALLEST_PAGE, _USUAL_PAGE = 2**7, 2**18
+# Indices are 32-bit, and a side may be padded to whole tiles.
+_LONGEST_SIDE = 2**30
 UNMARKED = "`stacked` does not mark it"
 
 
@@ -39,7 +42,7 @@ class Tensor:
     Attributes:
       why_exact: the reason it has dense AdamW state, or None if it is compressed.
       pins: the names of the `Pins` fields that select it.
-      layer_axis: where the parameter has the axis that is first in `matrix`, `spec` and the state.
+      leading: the parameter's axes that are moved to the front in `matrix`, `spec` and the state.
       is_complex: every shape here then ends in an axis for the real and the imaginary part.
     """
 
@@ -50,14 +53,19 @@ class Tensor:
     why_exact: str | None
     pins: tuple[str, ...]
     striping: Striping
-    layer_axis: int = 0
+    leading: tuple[int, ...] = ()
     is_complex: bool = False
 
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        # Released pickles have a single axis.
+        axis = fields.pop("layer_axis", 0)
+        vars(self).update({"leading": (axis,) * bool(axis)} | fields)
+
     def layers_first(self, x: jax.Array) -> jax.Array:
-        return jnp.moveaxis(x, self.layer_axis, 0) if self.layer_axis else x
+        return jnp.moveaxis(x, self.leading, range(len(self.leading))) if self.leading else x
 
     def in_own_axes(self, x: jax.Array) -> jax.Array:
-        return jnp.moveaxis(x, 0, self.layer_axis) if self.layer_axis else x
+        return jnp.moveaxis(x, range(len(self.leading)), self.leading) if self.leading else x
 
     def as_given(self, x: jax.Array) -> jax.Array:
         """An update in the parameter's axes and field."""
@@ -83,8 +91,8 @@ class Tensor:
         return self._in_own_order(self.spec + ((),) * (len(self.shape) - len(self.spec)))
 
     def _in_own_order(self, entries: tuple[Any, ...]) -> tuple[Any, ...]:
-        after = self.layer_axis + 1
-        return (*entries[1:after], *entries[:1], *entries[after:])
+        order = moved_first(tuple(range(len(entries))), self.leading)
+        return tuple(entries[order.index(axis)] for axis in range(len(entries)))
 
     @property
     def size(self) -> int:
@@ -143,7 +151,7 @@ class Layout:
     def identity(self) -> list[Any]:
         """What stored numbers depend on, for the fingerprint. Mesh axis names are not part."""
         tensors = [
-            [t.name, t.matrix, bool(t.why_exact), t.striping.sharded_axes, t.layer_axis]
+            [t.name, t.matrix, bool(t.why_exact), t.striping.sharded_axes, *(t.leading or [0])]
             for t in self.tensors
         ]
         return [*tensors, self.stripes, self.page_length]
@@ -177,6 +185,7 @@ class Hints:
     stacked: Mask = None
     pins: Pins | None = None
     sharding: Sharding | None = None
+    kernel_axes: KernelAxes = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "pins", as_options("pins", self.pins, Pins))
@@ -184,14 +193,13 @@ class Hints:
 
     def layout(self, params: Any) -> Layout:
         leaves = named_leaves(params)
-        shapes = [_checked_shape(leaf, "parameter") for leaf in leaves]
-        stacked, axes = _resolve_stacked(self.stacked, params)
-        shapes = list(map(moved_first, shapes, axes))
-        pins = _resolve_pins(self.pins or Pins(), params)
-        matrices = [Matrix.squarest(s, stacked[k] and len(s) > 0) for k, s in enumerate(shapes)]
+        for leaf in leaves:
+            _checked_shape(leaf, "parameter")
+        readings = read_axes(self.stacked, self.kernel_axes, params)
+        pins, axes = _resolve_pins(self.pins or Pins(), params), [each.leading for each in readings]
         matrices = [
-            each._replace(shape=each.shape + (2,) * _is_complex(leaf))
-            for each, leaf in zip(matrices, leaves, strict=True)
+            _within_limits(leaf.name, each._replace(shape=each.shape + (2,) * _is_complex(leaf)))
+            for (each, _), leaf in zip(readings, leaves, strict=True)
         ]
         specs, stripe_axes = resolve_specs(self.sharding, params, matrices, axes)
         stripes = stripe_counts(self.sharding or Sharding(), stripe_axes)
@@ -228,8 +236,17 @@ def _checked_shape(leaf: Leaf, role: str) -> tuple[int, ...]:
     return tuple(int(size) for size in getattr(leaf.value, "shape", ()))
 
 
+def _within_limits(name: str, matrix: Matrix) -> Matrix:
+    if max(matrix.matrices, matrix.rows, matrix.columns) > _LONGEST_SIDE:
+        raise ValueError(
+            f"`params` has {name!r} of shape {matrix.shape}, and a tensor may have at most "
+            f"{_LONGEST_SIDE:,} rows, columns or layers. Split it into several tensors."
+        )
+    return matrix
+
+
 def _why_exact(matrix: Matrix, pins: tuple[str, ...]) -> str | None:
-    if matrix.layers * matrix.rows * matrix.columns == 0:
+    if matrix.matrices * matrix.rows * matrix.columns == 0:
         return "empty"
     if min(matrix.rows, matrix.columns) == 1:
         return "vector"
@@ -258,21 +275,6 @@ def _fit_to_rows(page_length: int, tensors: list[Tensor]) -> int:
         if math.lcm(common, rows) <= page_length:
             common = math.lcm(common, rows)
     return page_length // common * common
-
-
-def _resolve_stacked(stacked: Mask, params: Any) -> tuple[list[bool], list[int]]:
-    """Which tensors are stacks, and the axis of each one's layers."""
-    given = stacked if isinstance(stacked, Stacked) else Stacked(stacked)
-    marks, axes = resolve_mask("stacked", given.mask, params), []
-    for leaf, marked in zip(named_leaves(params), marks, strict=True):
-        rank = max(jnp.ndim(leaf.value), 1)
-        if marked and not -rank <= given.axis < rank:
-            raise ValueError(
-                f"`Stacked.axis` is {given.axis}, but {leaf.name!r} has shape "
-                f"{jnp.shape(leaf.value)}. Leave it out of the mask."
-            )
-        axes.append(int(given.axis) % rank * marked)
-    return marks, axes
 
 
 def _resolve_pins(pins: Pins, params: Any) -> list[tuple[str, ...]]:

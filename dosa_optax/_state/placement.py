@@ -47,15 +47,13 @@ def allocate(blueprint: Blueprint, params: Any) -> Any:
         if any(axis in mesh.axis_names for axes in slot.spec for axis in axes):
             return slot.spec
         if slot.follows is not None:
-            return moved_first(
-                specs[slot.follows], blueprint.layout.tensors[slot.follows].layer_axis
-            )
+            return moved_first(specs[slot.follows], blueprint.layout.tensors[slot.follows].leading)
         return () if slot.divisible is None else (*[()] * slot.divisible, in_use)
 
     def create(slot: Slot) -> jax.Array:
         if mesh is None:
             device = seen[slot.follows or 0]
-            single = isinstance(device, jax.sharding.SingleDeviceSharding)
+            single = device and not isinstance(device, NamedSharding) and device.num_devices == 1
             return jnp.full(slot.shape, slot.fill, slot.dtype, device=device if single else None)
         spec = spec_of(slot, mesh)
         if isinstance(mesh, Mesh):

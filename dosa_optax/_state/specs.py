@@ -34,17 +34,14 @@ def as_spec(partitioning: Any) -> Spec:
     )
 
 
-def moved_first(entries: tuple[Any, ...], axis: int) -> tuple[Any, ...]:
-    """A shape or a spec with one axis moved to the front. A spec may end before it."""
-    return (
-        (*(entries[axis : axis + 1] or [()]), *entries[:axis], *entries[axis + 1 :])
-        if axis
-        else entries
-    )
+def moved_first(entries: tuple[Any, ...], axes: tuple[int, ...]) -> tuple[Any, ...]:
+    """A shape or a spec with some axes moved to the front. A spec may end before them."""
+    first = (entries[axis] if axis < len(entries) else () for axis in axes)
+    return (*first, *(entry for axis, entry in enumerate(entries) if axis not in axes))
 
 
 def resolve_specs(
-    sharding: Sharding | None, params: Any, matrices: list[Matrix], layer_axes: list[int]
+    sharding: Sharding | None, params: Any, matrices: list[Matrix], leading: list[tuple[int, ...]]
 ) -> tuple[list[Spec], tuple[Axes, ...]]:
     """Each parameter's spec, and the axes that the pool and the sketches are striped along."""
     leaves = named_leaves(params)
@@ -52,7 +49,7 @@ def resolve_specs(
         specs = [
             as_spec(x.partitioning)[: len(m.shape)] for x, m in zip(leaves, matrices, strict=True)
         ]
-        specs = list(map(moved_first, specs, layer_axes))
+        specs = list(map(moved_first, specs, leading))
         return specs, _inferred_axes(specs, matrices)
     given = per_leaf("sharding.specs", sharding.specs, params)
     for leaf, matrix, spec in zip(leaves, matrices, given, strict=True):
@@ -62,7 +59,7 @@ def resolve_specs(
                 f"`sharding.specs` must give {leaf.name!r}, of shape {matrix.shape}, a "
                 f"PartitionSpec or NamedSharding of at most that rank; got {spec!r}."
             )
-    specs = list(map(moved_first, map(as_spec, given), layer_axes))
+    specs = list(map(moved_first, map(as_spec, given), leading))
     return specs, disjoint_axes(specs)
 
 

@@ -156,8 +156,8 @@ class LowRank:
     def update(
         self, matrix: Matrix, arrays: Arrays, square: jax.Array, weight: jax.Array, noise: Noise
     ) -> Arrays:
-        left, right = (side.reshape(matrix.layers, -1, side.shape[-1]) for side in arrays[2:])
-        sample = square.reshape(matrix.layers, matrix.rows, matrix.columns)
+        left, right = (side.reshape(matrix.matrices, -1, side.shape[-1]) for side in arrays[2:])
+        sample = square.reshape(matrix.matrices, matrix.rows, matrix.columns)
         # The jitter supplies directions while `right` is still zero or deficient in rank.
         jitter = 1e-6 * (noise(right.shape) - 0.5)
         with jax.default_matmul_precision("highest"):

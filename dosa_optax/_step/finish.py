@@ -13,14 +13,14 @@ _LEAST_PARAMETER_SCALE = 1e-3
 
 
 def orthogonalised(matrix: Matrix, update: jax.Array, together: bool) -> jax.Array:
-    """Each layer's singular values, brought near one level by Newton-Schulz iteration.
+    """Each matrix's singular values, brought near one level by Newton-Schulz iteration.
 
     Unless the layers go `together`, they take turns, so that the temporaries are one layer's.
     """
     size = _ADAMW_RMS * max(matrix.rows, matrix.columns) ** 0.5
 
     def of_layer(x: jax.Array) -> jax.Array:
-        flat = x.reshape(matrix.rows, matrix.columns)
+        flat = x.reshape(*matrix.shape[1 : matrix.stacked], matrix.rows, matrix.columns)
         # Its sum of squares would overflow in float16.
         flat = widen(flat) if flat.dtype == jnp.float16 else flat
         return narrow(size * _newton_schulz(flat), x.dtype).reshape(x.shape)
@@ -39,14 +39,14 @@ def orthogonalised(matrix: Matrix, update: jax.Array, together: bool) -> jax.Arr
 
 def _newton_schulz(x: jax.Array) -> jax.Array:
     """Muon's quintic, in the dtype of `x`. Optax's is private, and its wrapper has changed."""
-    if x.shape[0] > x.shape[1]:
-        return _newton_schulz(x.T).T
+    if x.shape[-2] > x.shape[-1]:
+        return _newton_schulz(x.mT).mT
 
     def iterate(_: jax.Array, x: jax.Array) -> jax.Array:
-        gram = x @ x.T
+        gram = x @ x.mT
         return 3.4445 * x + (-4.775 * gram + 2.0315 * gram @ gram) @ x
 
-    norm = jnp.linalg.norm(x.astype(jnp.float32))
+    norm = jnp.linalg.norm(x.astype(jnp.float32), axis=(-2, -1), keepdims=True)
     return jax.lax.fori_loop(0, 5, iterate, (x / (norm + 1e-8)).astype(x.dtype))
 
 

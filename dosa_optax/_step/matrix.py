@@ -11,18 +11,20 @@ _SHORTEST_LINE = 64
 
 
 class Matrix(NamedTuple):
-    """Axes before `split` are rows, and the rest columns. A stack has one matrix per layer.
+    """The first `stacked` axes count matrices. Then come rows up to `split`, and then columns.
+
+    The very first of a stack's axes counts its *layers*, and any others its experts or heads.
 
     A *line* is a row or a column, whichever there are more of: in an embedding and in an output
     layer alike, the weights of one token.
     """
 
     shape: tuple[int, ...]
-    stacked: bool
+    stacked: int
     split: int
 
     @classmethod
-    def squarest(cls, shape: tuple[int, ...], stacked: bool) -> "Matrix":
+    def squarest(cls, shape: tuple[int, ...], stacked: int) -> "Matrix":
         """The split with the smallest factors."""
         splits = [cls(shape, stacked, at) for at in range(stacked, len(shape) + 1)]
         return min(splits, key=lambda matrix: matrix.rows + matrix.columns)
@@ -30,6 +32,10 @@ class Matrix(NamedTuple):
     @property
     def layers(self) -> int:
         return self.shape[0] if self.stacked else 1
+
+    @property
+    def matrices(self) -> int:
+        return math.prod(self.shape[: self.stacked])
 
     def at(self, layer: jax.Array | None) -> "Matrix":
         """The stack of that one layer, or for None the whole."""
@@ -53,7 +59,7 @@ class Matrix(NamedTuple):
 
     @property
     def axes(self) -> tuple[int, ...]:
-        """The axes of one layer."""
+        """The axes of one matrix."""
         return self.row_axes + self.column_axes
 
     @property

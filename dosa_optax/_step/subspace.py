@@ -59,7 +59,7 @@ class SubspaceMomentum:
 
     def unpack(self, stored: Stored) -> Subspace:
         def halves(side: jax.Array | None) -> list[jax.Array]:
-            flat = jnp.asarray(side, jnp.float32).reshape(self.matrix.layers, -1, 2 * self.rank)
+            flat = jnp.asarray(side, jnp.float32).reshape(self.matrix.matrices, -1, 2 * self.rank)
             return jnp.split(flat, 2, axis=-1)
 
         return Subspace(*zip(*map(halves, stored), strict=True))
@@ -72,12 +72,12 @@ class SubspaceMomentum:
         return self.product(self.unpack(stored).factors())
 
     def holding(self, empty: Stored, values: jax.Array) -> Stored:
-        flat = values.reshape(self.matrix.layers, self.matrix.rows, self.matrix.columns)
+        flat = values.reshape(self.matrix.matrices, self.matrix.rows, self.matrix.columns)
         return self.pack(subspace.fitted(flat, self.unpack(empty)))
 
     def project(self, x: jax.Array, gains: tuple[ArrayLike, ...], bases: Pair) -> Pair:
         """`(D V, D^T U)` for `D = x * row gains * column gains`, which is never stored."""
-        matrix, layer = self.matrix, (0,) * self.matrix.stacked
+        matrix, layer = self.matrix, tuple(range(self.matrix.stacked))
         thin = self._in_tensor_axes(bases)
         gains = tuple(lift(jnp.asarray(gain), x.ndim)[..., None] for gain in gains)
 

@@ -64,7 +64,7 @@ def test_flax_serialises_an_unpickled_state_whenever_it_is_imported(trained):
 def test_metrics_of_offloaded_and_of_batched_states(trained):
     expected = dosa.metrics(trained)
     assert expected["pages_used"] > 0
-    host = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
+    host = jnp.zeros(()).sharding.with_memory_kind("pinned_host")
     offloaded = jax.device_put(trained, host)
     dosa.check_state(offloaded)
     chex.assert_trees_all_equal(dosa.metrics(offloaded), expected)
