@@ -7,7 +7,7 @@ import multiprocessing
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from benchmarks.harness.weights import random_like
 from examples import llama, loop
 
 Model = Literal["7b", "1b", "smollm2"]
-Kind = Literal["sgd", "adamw", "dosa", "value_and_step", "max_norm", "microbatches"]
+Kind = Literal["sgd", "adamw", "dosa", "value_and_step", "pool", "max_norm", "microbatches"]
 
 MODELS = {
     "7b": llama.LlamaConfig(32000, 4096, 14336, 32, 32, 8, 128),
@@ -29,10 +29,11 @@ MODELS = {
 }
 EARLY: dict[str, dict[str, Any]] = {
     "value_and_step": {},
+    "pool": {},
     "max_norm": {"max_norm": 1.0},
     "microbatches": {"max_norm": 1.0, "microbatches": 4},
 }
-KINDS: tuple[Kind, ...] = ("sgd", "adamw", "dosa", "value_and_step", "max_norm", "microbatches")
+KINDS: tuple[Kind, ...] = get_args(Kind)
 RATE = 1e-5
 TOKENS = 1024
 ROUNDS = 3
@@ -47,13 +48,17 @@ class Step(NamedTuple):
 
 
 def make_step(model: Model, kind: Kind) -> Step:
-    """A scanned, checkpointed decoder in bfloat16, on `TOKENS` tokens a microbatch."""
+    """A scanned, checkpointed decoder in bfloat16, on `TOKENS` tokens a microbatch.
+
+    DOSA has its defaults, except that `"pool"` is `value_and_step` at `budget="10%"`.
+    """
 
     def loss(params: Any, windows: jax.Array) -> tuple[jax.Array, None]:
         return llama.next_token_loss(MODELS[model], params, windows), None
 
     others = {"sgd": optax.sgd(RATE), "adamw": optax.adamw(RATE)}
-    tx, options = others.get(kind) or dosa.dosa(RATE, stacked=llama.stacked), EARLY.get(kind, {})
+    ours = dosa.dosa(RATE, budget="10%" if kind == "pool" else None, stacked=llama.stacked)
+    tx, options = others.get(kind, ours), EARLY.get(kind, {})
     step: Any = loop.ordinary_step(loss, tx)
     if kind in EARLY:
         step = dosa.value_and_step(loss, tx, has_aux=True, **options)
@@ -93,7 +98,7 @@ def measure(model: Model, kind: Kind) -> dict[str, Any]:
         "loss": float(loss),
         "pool used": "",
     }
-    if kind not in ("sgd", "adamw"):
+    if kind == "pool":
         found = dosa.metrics(state)
         row["pool used"] = f"{found['pages_used'] / found['pages']:.0%}"
     return row

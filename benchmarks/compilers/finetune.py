@@ -3,17 +3,18 @@
 python -m benchmarks.compilers.finetune --model llama-3.1-8b --context 4096
 """
 
+from pathlib import Path
 from typing import Literal
 
 import jax
 import numpy as np
 import tyro
 
-import dosa_optax as dosa
-from dosa_optax._backward.accelerators import devices
+from dosa_optax._backward.accelerators import devices, one_device
 from examples import fit, llama, loop
+from examples.finetune_llama import Options
 from examples.llama_task import Rows, llama_task
-from examples.options import TrainOptions, make_optimizer
+from examples.options import make_optimizer
 
 # The published sizes. Rotary settings and the norms' epsilon take no memory.
 MODELS = {
@@ -34,14 +35,9 @@ def main(
     config = MODELS[model]
     rows = Rows.all_labelled(np.zeros((batch_size, context + 1), np.int32))
     task = llama_task(config, rows, rows, microbatches=batch_size)
-    options = TrainOptions(
-        learning_rate=1e-5, steps=1000, batch_size=batch_size, budget=budget or "10%"
-    )
+    options = Options(chats=(Path(),), steps=1000, batch_size=batch_size, budget=budget)
     optimizer = make_optimizer(options, stacked=task.stacked)
-    if budget is None:
-        no_pool = dosa.Promotion(candidates=False)
-        optimizer = dosa.dosa(1e-5, weight_decay=0.01, promotion=no_pool, stacked=task.stacked)
-    card = jax.sharding.SingleDeviceSharding(devices("h100")[0])
+    card = one_device(devices("h100")[0])
     params = jax.tree.map(lambda x: x.update(sharding=card), llama.param_shapes(config))
     _, peak = fit.compile_step(loop.trainer_with(optimizer, task, options), params, rows)
     print(f"{model}, {batch_size} x {context:,} tokens: {peak}")

@@ -1,19 +1,29 @@
-"""Fails unless a small decoder's step compiles for the accelerators within the memory limits."""
+"""Fails unless the step of a scanned and of a flat model compiles within fixed limits."""
 
+import dataclasses
 import sys
 
 import tyro
 
 import dosa_optax as dosa
 from benchmarks.compilers.measure import measure
-from benchmarks.compilers.models import DEVICES, Model, scanned_decoder
+from benchmarks.compilers.models import DEVICES, Model, gpt_model, scanned_decoder
 from benchmarks.compilers.optimizers import OPTIMIZERS
 from benchmarks.harness.tables import markdown
 from dosa_optax._backward.accelerators import Target
+from examples import gpt
 
 # In bytes a parameter.
 TEMPORARIES: dict[Target, float] = {"h100": 0.1, "v5e": 0.25}
 BLEND_TEMPORARIES = 0.5
+# For the H100, by model and optimizer. They leave about a tenth of room above today's figures.
+FIGURES = "kernels", "waits", "moved", "temporaries"
+LIMITS = {
+    ("scanned", "no-pool"): (1000, 0, 100, 0.05),
+    ("scanned", "dosa"): (1000, 1, 100, 0.1),
+    ("flat", "no-pool"): (1000, 0, 100, 0.05),
+    ("flat", "dosa"): (1000, 1, 100, 0.1),
+}
 
 
 def _model() -> Model:
@@ -27,7 +37,12 @@ def _model() -> Model:
 def checks(target: Target) -> list[tuple[str, float, float]]:
     """What was measured, its value and its limit."""
     model, rows = _model(), []
-    for name in ("dosa", "floor", "blend"):
+    models = {"scanned": model, "flat": gpt_model(dataclasses.replace(gpt.GPT2, depth=2))}
+    for (kind, name), limits in LIMITS.items() if target == "h100" else ():
+        cost = measure(OPTIMIZERS[name](stacked=models[kind].stacked), models[kind].shapes, target)
+        pairs = zip(FIGURES, limits, strict=True)
+        rows += [(f"{kind}, {name}: {each}", getattr(cost, each), limit) for each, limit in pairs]
+    for name in ("floor", "blend", *["dosa"] * (target != "h100")):
         cost = measure(OPTIMIZERS[name](stacked=model.stacked), model.shapes, target)
         limit = BLEND_TEMPORARIES if name == "blend" else TEMPORARIES[target]
         rows.append((f"{name}: temporaries", cost.temporaries, limit))
@@ -40,6 +55,7 @@ def checks(target: Target) -> list[tuple[str, float, float]]:
     smallest_shard = model.shapes["embed"].size / DEVICES
     return [
         *rows,
+        *[("fsdp: waits", cost.waits, 1)] * (target == "h100"),
         ("fsdp: state", cost.state, share),
         ("fsdp: largest collective", cost.largest_collective, smallest_shard - 1),
     ]

@@ -46,14 +46,16 @@ def scanned_decoder(layers: int, width: int, hidden: int, vocabulary: int) -> Mo
     return Model(shapes, {name: name == "layers" for name in shapes})
 
 
-def _gpt(config: gpt.GPTConfig) -> Callable[[], Model]:
-    return lambda: Model(gpt.param_shapes(config))
+def gpt_model(config: gpt.GPTConfig) -> Model:
+    return Model(gpt.param_shapes(config))
 
 
 MODELS: dict[str, Callable[[], Model]] = {
-    "gpt2": _gpt(gpt.GPT2),
+    "gpt2": lambda: gpt_model(gpt.GPT2),
     "decoder-1b": lambda: scanned_decoder(16, 2048, 5632, 32000),
-    "distilgpt2": _gpt(gpt.DISTILGPT2),
+    "distilgpt2": lambda: gpt_model(gpt.DISTILGPT2),
     # The model that `examples.train_text` trains.
-    "train-text": _gpt(gpt.GPTConfig(256, 32, 128, 2, 4, tie_head=False, use_bias=False)),
+    "train-text": lambda: gpt_model(
+        gpt.GPTConfig(256, 32, 128, 2, 4, tie_head=False, use_bias=False)
+    ),
 }

@@ -13,11 +13,11 @@ from benchmarks.compilers import hlo
 from benchmarks.compilers.measure import full_pool
 from benchmarks.harness.tables import markdown
 from benchmarks.whole_step import KINDS, Kind, Model, Step, make_step
-from dosa_optax._backward.accelerators import Target, devices
+from dosa_optax._backward.accelerators import Target, devices, one_device
 
 
 def cost(step: Step, target: Target) -> dict[str, float]:
-    sharding = jax.sharding.SingleDeviceSharding(devices(target)[0])
+    sharding = one_device(devices(target)[0])
     params, state, windows = jax.tree.map(lambda x: x.update(sharding=sharding), step.shapes)
     jax.clear_caches()
     start = time.perf_counter()

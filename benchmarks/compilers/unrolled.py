@@ -1,0 +1,68 @@
+"""The ordinary training step of a decoder whose layers are not scanned, under the H100's compiler.
+
+Most JAX model libraries write their models so. Every tensor then has kernels of its own.
+
+python -m benchmarks.compilers.unrolled
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+import tyro
+
+from benchmarks.compilers.models import scanned_decoder
+from benchmarks.compilers.optimizers import OPTIMIZERS, RATE
+from benchmarks.compilers.whole_step import cost
+from benchmarks.harness.tables import markdown
+from benchmarks.whole_step import TOKENS, Step
+from examples import loop
+
+WIDTH, HIDDEN, VOCABULARY, HEAD_WIDTH = 2048, 5632, 32000, 128
+
+
+def _norm(x: jax.Array, scale: jax.Array) -> jax.Array:
+    mean_square = jnp.mean(jnp.square(x.astype(jnp.float32)), -1, keepdims=True)
+    return (x * jax.lax.rsqrt(mean_square + 1e-5)).astype(x.dtype) * scale
+
+
+@jax.checkpoint
+def _layer(x: jax.Array, w: dict[str, jax.Array]) -> jax.Array:
+    h, heads = _norm(x, w["attention_norm"]), (*x.shape[:2], -1, HEAD_WIDTH)
+    inputs = ((h @ w[name]).reshape(heads) for name in ("query", "key", "value"))
+    x += jax.nn.dot_product_attention(*inputs, is_causal=True).reshape(x.shape) @ w["out"]
+    h = _norm(x, w["mlp_norm"])
+    return x + (jax.nn.silu(h @ w["gate"]) * (h @ w["up"])) @ w["down"]
+
+
+def _loss(params: Any, windows: jax.Array) -> tuple[jax.Array, None]:
+    x = params["embed"][windows[:, :-1]]
+    for weights in params["layers"]:
+        x = _layer(x, weights)
+    logits = (_norm(x, params["norm"]) @ params["head"]).astype(jnp.float32)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, windows[:, 1:]).mean(), None
+
+
+def make_step(tx: optax.GradientTransformation, layers: int) -> Step:
+    params = scanned_decoder(1, WIDTH, HIDDEN, VOCABULARY).shapes
+    params["layers"] = [
+        jax.tree.map(lambda x: x.update(shape=x.shape[1:]), params["layers"])
+    ] * layers
+    shapes = params, jax.eval_shape(tx.init, params), jax.ShapeDtypeStruct((1, TOKENS + 1), "int32")
+    return Step(tx, jax.jit(loop.ordinary_step(_loss, tx), donate_argnums=(0, 1)), shapes)
+
+
+def main(layers: int = 32, optimizers: tuple[str, ...] = ("sgd", "adamw", "no-pool")) -> None:
+    """Prints a Markdown table. `optimizers` are `sgd` and those of `benchmarks.compilers`."""
+    known = OPTIMIZERS | {"sgd": lambda: optax.sgd(RATE)}
+    if unknown := set(optimizers) - set(known):
+        raise SystemExit(f"Unknown --optimizers {sorted(unknown)}. Choose from {list(known)}.")
+    # A compiler's first use loads it, which is no optimizer's cost.
+    cost(make_step(known["sgd"](), 1), "h100")
+    steps = {name: make_step(known[name](), layers) for name in optimizers}
+    print(markdown([{"optimizer": name, **cost(step, "h100")} for name, step in steps.items()]))
+
+
+if __name__ == "__main__":
+    tyro.cli(main)
