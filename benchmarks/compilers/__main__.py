@@ -52,7 +52,7 @@ def main(
                 tx = OPTIMIZERS[name](
                     stacked=model.stacked, sharding=specs and dosa.Sharding(specs)
                 )
-                cost = measure(tx, model.shapes, target, specs)
+                cost = measure(tx, model.shapes, target, specs, model_time=target == "h100")
                 row: dict[str, Any] = {"optimizer": name, "state, B/p": cost.state}
                 row["temporaries, B/p"] = cost.temporaries
                 if target == "v5e":

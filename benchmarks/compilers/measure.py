@@ -47,9 +47,13 @@ class Cost:
 
 
 def measure(
-    tx: optax.GradientTransformation, shapes: Any, target: Target, specs: Any = None
+    tx: optax.GradientTransformation,
+    shapes: Any,
+    target: Target,
+    specs: Any = None,
+    model_time: bool = False,
 ) -> Cost:
-    """With `specs` the parameters are sharded over eight devices."""
+    """With `specs` the parameters are sharded over eight devices. `model_time` is slow."""
     mesh = Mesh(np.array(devices(target)[: 1 if specs is None else DEVICES]), (AXIS,))
     replicated, state = NamedSharding(mesh, jax.P()), jax.eval_shape(tx.init, shapes)
     specs = jax.tree.broadcast(jax.P() if specs is None else specs, shapes)
@@ -65,11 +69,13 @@ def measure(
     start, seed = time.perf_counter(), jax.ShapeDtypeStruct((), jnp.float32, sharding=replicated)
     jitted = jax.jit(step, donate_argnums=(0, 1), out_shardings=shardings)
     with tempfile.TemporaryDirectory() as dump:
-        compiled = jitted.lower(params, state, seed).compile({"xla_dump_to": dump})
+        compiled = jitted.lower(params, state, seed).compile(
+            {"xla_dump_to": dump} if model_time else None
+        )
         seconds, text = time.perf_counter() - start, compiled.as_text() or ""
         module, parameters = hlo.Module(text), optax.tree.size(shapes) / mesh.size
         kernels = list(module.launches(full_pool(state), without=f"/{_BACKWARD}/"))
-        times = time_model.kernel_times(kernels, Path(dump)) if target == "h100" else []
+        times = time_model.kernel_times(kernels, Path(dump)) if model_time else []
     memory: Any = compiled.memory_analysis()
     return Cost(
         moved=sum(each.times * each.nbytes for each in kernels) / parameters,

@@ -22,8 +22,6 @@ from dosa_optax._step.formats import FORMATS
 
 _PROBE_SHARE = 1 / 20
 _MOST_PROBES = 512
-# In pages for each tile.
-_SMALL_POOL = 1 / 4
 
 
 class SelectState(NamedTuple):
@@ -83,7 +81,7 @@ class SelectBlueprint(Blueprint):
         So a small pool, which `v` alone can fill, leaves it out unless it is asked for.
         """
         by_default = rules and not rules.tiers and rules.score == "horizon"
-        small = self.pages <= _SMALL_POOL * self.candidates.tiles
+        small = self.pages <= self.candidates.tiles
         if by_default and small and self.momentum in FORMATS:
             return tuple(tier for tier in self.tiers if tier.moment != MOMENTUM)
         return self.tiers

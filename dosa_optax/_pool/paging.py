@@ -86,6 +86,7 @@ class Paging:
                 functools.partial(visit.one_by_one, progress),
                 functools.partial(visit.all_at_once, progress),
                 self.sliceable,
+                wide=any(each.nbytes > 2 for each in self.tiers),
             )
         change = ratio(jnp.maximum(progress.mean_square, 0.0), still.mean_square)
         direction = dataclasses.replace(

@@ -68,7 +68,8 @@ def overwrite_in_parts(
     """`function(x, operands, 0)`, which repeats something every `period` indices of `axis`.
 
     A TPU and a CPU would store what is repeated at full size. They go in place through parts of
-    `axis` instead, and the last argument is where a part starts.
+    `axis` instead, and the last argument is where a part starts. So does a GPU through the layers
+    of a stack, which has a period of 1, since it would copy all of them.
     """
     size = x.shape[axis]
     extent = min(-(-size // (FOLDS * period)) * period, size)
@@ -87,19 +88,26 @@ def overwrite_in_parts(
         y = jax.lax.fori_loop(0, whole, lambda k, y: rewrite(k * extent, y, extent), x)
         return rewrite(jnp.int32(size - rest), y, rest) if rest else y
 
+    if period == 1:
+        return in_parts()
     return jax.lax.platform_dependent(
         tpu=in_parts, cpu=in_parts, default=lambda: function(x, operands, 0)
     )
 
 
-def over_tiles(one_by_one: Callable[[], T], all_masked: Callable[[], T], sliceable: bool) -> T:
+def over_tiles(
+    one_by_one: Callable[[], T], all_masked: Callable[[], T], sliceable: bool, wide: bool
+) -> T:
     """Chooses between a loop that slices each held tile, and fixed passes over all the tiles.
 
-    On a GPU a loop of unknown length waits for the host at every trip. And to slice along an axis
+    On a GPU a loop of unknown length waits for the host at every trip. But a pass stores a whole
+    tensor's new moment, which takes too much memory if that is `wide`. And to slice along an axis
     that is sharded in a way that we were not told, XLA would gather the whole tensor.
     """
     if not sliceable:
         return all_masked()
+    if wide:
+        return one_by_one()
     return jax.lax.platform_dependent(**on_gpus(all_masked), default=one_by_one)
 
 
