@@ -19,10 +19,12 @@ BLEND_TEMPORARIES = 0.5
 # For the H100, by model and optimizer. They leave about a tenth of room above today's figures.
 FIGURES = "kernels", "waits", "moved", "temporaries"
 LIMITS = {
-    ("scanned", "no-pool"): (1000, 0, 100, 0.05),
-    ("scanned", "dosa"): (1000, 1, 100, 0.1),
-    ("flat", "no-pool"): (1000, 0, 100, 0.05),
-    ("flat", "dosa"): (1000, 1, 100, 0.1),
+    ("scanned", "no-pool"): (64, 0, 11, 0.05),
+    ("flat", "no-pool"): (115, 0, 20, 0.05),
+    # A pool's pass stores one tensor's new `v`. The largest is nearly half of the scanned model,
+    # and three quarters of the flat one.
+    ("scanned", "dosa"): (130, 1, 21, 0.85),
+    ("flat", "dosa"): (190, 1, 32, 0.4),
 }
 
 
