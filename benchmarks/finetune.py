@@ -1,5 +1,6 @@
 """Fine-tuning SmolLM2 in bfloat16 inside the backward pass, against AdamW in float32.
 
+python -m benchmarks.finetune    # on chats made from Python's docstrings
 python -m benchmarks.finetune --text wiki.train.raw --heldout-text wiki.test.raw
 """
 
@@ -7,9 +8,11 @@ import dataclasses
 import hashlib
 import math
 import statistics
+import tempfile
 from pathlib import Path
 from typing import Any
 
+from benchmarks.docstring_chats import write_chats
 from benchmarks.harness.records import Records
 from benchmarks.harness.sweep import SEEDS, TUNING_SEED, best_rate, heldout_loss
 from benchmarks.harness.tables import markdown
@@ -18,32 +21,30 @@ from examples import cli, finetune_llama, text
 
 CONTENDERS: dict[str, dict[str, Any]] = {
     "adamw-float32": {"optimizer": "adamw", "dtype": "float32"},
-    "dosa-bfloat16": {"optimizer": "dosa", "dtype": "bfloat16", "budget": "10%"},
+    "dosa-bfloat16": {"optimizer": "dosa", "dtype": "bfloat16"},
 }
 LENGTH: dict[str, Any] = {"steps": 30, "batch_size": 2, "context": 128, "heldout_windows": 16}
+CHAT_LENGTH = {"batch_size": 4, "context": 80, "heldout_windows": 48}
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
     """Runs `examples.finetune_llama` over rates and seeds. Repeating the command resumes it."""
 
-    text: tuple[Path, ...]
-    """Text files to train on."""
-    heldout_text: tuple[Path, ...]
+    text: tuple[Path, ...] = ()
+    """Text files to train on. Without them it trains on chats made from Python's docstrings."""
+    heldout_text: tuple[Path, ...] = ()
     """Text files to evaluate on."""
     results: Path = RESULTS
     """The folder of recorded runs."""
 
 
-def _row(name: str, options: Options, records: Records) -> list[str]:
+def _row(name: str, data: dict[str, Any], records: Records) -> list[str]:
     def loss(rate: float, seed: int) -> float:
         key = {"optimizer": name, "rate": rate, "seed": seed}
         if not records.matching(**key):
-            given: dict[str, Any] = LENGTH | CONTENDERS[name]
-            given |= {"learning_rate": rate, "seed": seed}
-            run = finetune_llama.Options(
-                text=options.text, heldout_text=options.heldout_text, **given
-            )
+            given: dict[str, Any] = LENGTH | data | CONTENDERS[name]
+            run = finetune_llama.Options(**given, learning_rate=rate, seed=seed)
             records.append(**key, loss=finetune_llama.main(run)["heldout"]["loss"])
         return heldout_loss(records.matching(**key)[0])
 
@@ -54,13 +55,18 @@ def _row(name: str, options: Options, records: Records) -> list[str]:
 
 
 def main(options: Options) -> None:
-    texts = (
-        text.read_texts(options.text, "--text"),
-        text.read_texts(options.heldout_text, "--heldout-text"),
-    )
-    setup = hashlib.sha256(repr((texts, LENGTH)).encode()).hexdigest()[:8]
-    records = Records(options.results / "finetune-smollm2.jsonl", setup)
-    rows = [_row(name, options, records) for name in CONTENDERS]
+    with tempfile.TemporaryDirectory() as folder:
+        data: dict[str, Any] = {"text": options.text, "heldout_text": options.heldout_text}
+        texts = tuple(
+            text.read_texts(paths, "--" + name.replace("_", "-")) for name, paths in data.items()
+        )
+        if not options.text:
+            write_chats(chats := Path(folder, "chats.jsonl"))
+            data, texts = data | {"chats": (chats,), **CHAT_LENGTH}, (chats.read_text(),)
+        setup = hashlib.sha256(repr((texts, LENGTH)).encode()).hexdigest()[:8]
+        name = "finetune-smollm2.jsonl" if options.text else "finetune-smollm2-chats.jsonl"
+        records = Records(options.results / name, setup)
+        rows = [_row(name, data, records) for name in CONTENDERS]
     print(markdown(rows, ["Optimizer", "Held-out loss", "Rate"]))
 
 

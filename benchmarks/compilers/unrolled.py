@@ -1,4 +1,4 @@
-"""The ordinary training step of a decoder whose layers are not scanned, under the H100's compiler.
+"""The training step of a decoder whose layers are not scanned, under the H100's compiler.
 
 Most JAX model libraries write their models so. Every tensor then has kernels of its own.
 
@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import optax
 import tyro
 
+import dosa_optax as dosa
 from benchmarks.compilers.models import scanned_decoder
 from benchmarks.compilers.optimizers import OPTIMIZERS, RATE
 from benchmarks.compilers.whole_step import cost
@@ -44,23 +45,36 @@ def _loss(params: Any, windows: jax.Array) -> tuple[jax.Array, None]:
     return optax.softmax_cross_entropy_with_integer_labels(logits, windows[:, 1:]).mean(), None
 
 
-def make_step(tx: optax.GradientTransformation, layers: int) -> Step:
+def make_step(tx: optax.GradientTransformation, layers: int, early: bool = False) -> Step:
     params = scanned_decoder(1, WIDTH, HIDDEN, VOCABULARY).shapes
     params["layers"] = [
         jax.tree.map(lambda x: x.update(shape=x.shape[1:]), params["layers"])
     ] * layers
     shapes = params, jax.eval_shape(tx.init, params), jax.ShapeDtypeStruct((1, TOKENS + 1), "int32")
-    return Step(tx, jax.jit(loop.ordinary_step(_loss, tx), donate_argnums=(0, 1)), shapes)
+    step: Any = (
+        dosa.value_and_step(_loss, tx, has_aux=True) if early else loop.ordinary_step(_loss, tx)
+    )
+    return Step(tx, jax.jit(step, donate_argnums=(0, 1)), shapes)
 
 
-def main(layers: int = 32, optimizers: tuple[str, ...] = ("sgd", "adamw", "no-pool")) -> None:
-    """Prints a Markdown table. `optimizers` are `sgd` and those of `benchmarks.compilers`."""
+def main(
+    layers: int = 32,
+    optimizers: tuple[str, ...] = ("sgd", "adamw", "no-pool"),
+    value_and_step: bool = False,
+) -> None:
+    """Prints a Markdown table.
+
+    Args:
+        layers: the depth of the decoder.
+        optimizers: sgd, or those of `benchmarks.compilers`.
+        value_and_step: compile that step in place of the ordinary one.
+    """
     known = OPTIMIZERS | {"sgd": lambda: optax.sgd(RATE)}
     if unknown := set(optimizers) - set(known):
         raise SystemExit(f"Unknown --optimizers {sorted(unknown)}. Choose from {list(known)}.")
     # A compiler's first use loads it, which is no optimizer's cost.
     cost(make_step(known["sgd"](), 1), "h100")
-    steps = {name: make_step(known[name](), layers) for name in optimizers}
+    steps = {name: make_step(known[name](), layers, value_and_step) for name in optimizers}
     print(markdown([{"optimizer": name, **cost(step, "h100")} for name, step in steps.items()]))
 
 
