@@ -9,8 +9,8 @@ import json
 from pathlib import Path
 
 MODULES = """argparse ast base64 calendar cmath codecs collections csv datetime decimal difflib dis
-email.utils fnmatch functools gzip heapq inspect io ipaddress itertools json logging math operator os
-os.path pathlib pickle random re shutil socket statistics string subprocess tarfile tempfile
+email.utils fnmatch functools gzip heapq inspect io ipaddress itertools json logging math operator
+os os.path pathlib pickle random re shutil socket statistics string subprocess tarfile tempfile
 textwrap threading time traceback typing unicodedata unittest urllib.parse uuid zipfile""".split()  # noqa: SIM905
 
 
