@@ -53,7 +53,8 @@ def rewritten(
     updates, new_state = update(whole, jax.tree.unflatten(treedef, leaves), state, params)
     if recipe.max_norm is not None:
         new_state = whole.add(clipping.with_norm, new_state, norm)
-    stepped = whole.add(recipe.apply, params, updates, state, loss)
+    with layers.marking():
+        stepped = whole.add(recipe.apply, params, updates, state, loss)
 
     flat = jax.tree.leaves
     new = flat((stepped, new_state))

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from dosa_optax._step.layers import is_marking
+
 _GOLDEN = np.uint32(0x9E3779B9)
 
 
@@ -78,9 +80,11 @@ class Noise(NamedTuple):
         return uniform((self.words(shape),))
 
     def words(self, shape: tuple[int, ...]) -> jax.Array:
-        # From the last axis on, no partial sum is small enough for a GPU to want to store it.
         *axes, start = noise(shape, *self)
-        return (functools.reduce(jnp.add, reversed(axes)) + start).reshape(shape)
+        # From the last axis on, no partial sum is small enough for a GPU to want to store it. But
+        # `value_and_step` would store one that lacks the first axis, for all the layers to share.
+        terms = axes if is_marking() else axes[::-1]
+        return (functools.reduce(jnp.add, terms) + start).reshape(shape)
 
     def centred(self, shape: tuple[int, ...]) -> jax.Array:
         """From -1/2 to 1/2, in fewer instructions."""

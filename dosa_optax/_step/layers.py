@@ -61,9 +61,13 @@ def marking() -> Any:
     return _marking(True)
 
 
+def is_marking() -> bool:
+    return _marking.value
+
+
 def per_tensor(function: PerTensorFunction, operands: Operands, why_whole: str | None) -> Any:
     """`function(None, *operands)`."""
-    if not _marking.value:
+    if not is_marking():
         return function(None, *operands)
     leaves, structure = jax.tree.flatten(operands)
     whole = jax.make_jaxpr(lambda operands: function(None, *operands), return_shape=True)

@@ -57,3 +57,13 @@ def test_the_groups_of_a_partition_share_no_noise():
     params = [jnp.full(1000, 1.5, jnp.bfloat16)] * 2
     first, second = jax.jit(tx.update)(params, tx.init(params), params)[0]
     assert np.mean(first != second) > 0.3
+
+
+def test_no_noise_the_size_of_a_layer_is_made_outside_the_scan():
+    def loss(stack, x):
+        return jnp.sum(jax.lax.scan(lambda x, w: (x @ w, None), x, stack)[0])
+
+    stack, tx = jnp.ones((4, 64, 64), jnp.bfloat16), dosa.dosa(0.1, stacked=True)
+    jaxpr = jax.make_jaxpr(dosa.value_and_step(loss, tx))(stack, tx.init(stack), stack[0, 0])
+    read = [x.aval for each in jaxpr.eqns if each.primitive.name == "scan" for x in each.invars]
+    assert max(x.size for x in read if x.dtype == jnp.uint32) <= 64
