@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from dosa_optax import _checks
-from dosa_optax._backward.microbatches import own_zeros
 
 # `hidden`, `head`, `labels`, `where` and each token's log-sum-exp.
 _Saved = tuple[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array]
@@ -109,7 +108,7 @@ def _backward(chunk: int, saved: _Saved, cotangent: jax.Array) -> tuple[jax.Arra
         of_head = jax.lax.dynamic_update_slice_in_dim(grads[1], of_columns, index * chunk, 1)
         return grads[0] + of_hidden, of_head
 
-    zeros = jnp.zeros_like(hidden, jnp.float32), own_zeros(head)
+    zeros = jnp.zeros_like(hidden, jnp.float32), jnp.zeros_like(head)
     of_hidden, of_head = jax.lax.fori_loop(0, chunks, add, zeros)
     return (scale * of_hidden).astype(hidden.dtype), of_head, None, None
 

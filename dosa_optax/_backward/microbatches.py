@@ -66,25 +66,22 @@ class Batch(NamedTuple):
             (terms, others), share = one(inputs[0]), inputs[1]
             return jax.tree.map(lambda x, term: x + _share(term, share), totals, terms), others
 
+        # XLA would share plain zeros with other operations, and keep them beside the sums.
+        zero = jax.lax.optimization_barrier(jnp.float32(0))
+
         def zeros(aval: Any) -> jax.Array:
-            wide = jnp.promote_types(aval.dtype, jnp.float32)
-            return own_zeros(ad.zeros_like_aval(aval).astype(wide))
+            return ad.zeros_like_aval(aval) + zero
 
         inputs, divisor = (stacks, self.shares), self.count if self.shares is None else 1
         totals, others = jax.lax.scan(add, jax.tree.map(zeros, shapes), inputs, self.count)
         return jax.tree.map(lambda x, a: (x / divisor).astype(a.dtype), totals, shapes), others
 
 
-def own_zeros(like: jax.Array) -> jax.Array:
-    """XLA shares plain zeros among their uses, and stores an extra copy if a loop is one."""
-    return jnp.zeros_like(like) + jax.lax.optimization_barrier(jnp.zeros((), like.dtype))
-
-
 def unless_weightless(
     shares: jax.Array, grads: list[jax.Array], axes: list[int | None]
 ) -> list[jax.Array]:
     """Zeros if no microbatch has any weight. `axes` is None for a gradient that exists whole."""
-    # Where `total` is chosen it is zero, but not one that XLA can share: see `own_zeros`.
+    # Where `total` is chosen it is zero, but not a constant that XLA would share and store.
     total = shares.sum()
     grads = [jnp.where(total != 0, grad, total.astype(grad.dtype)) for grad in grads]
     # Alone, the choice is made in place. Fused with a reader, it would be stored as a copy.
