@@ -24,7 +24,7 @@ CONTENDERS: dict[str, dict[str, Any]] = {
     "dosa-bfloat16": {"optimizer": "dosa", "dtype": "bfloat16"},
 }
 LENGTH: dict[str, Any] = {"steps": 30, "batch_size": 2, "context": 128, "heldout_windows": 16}
-CHAT_LENGTH = {"batch_size": 4, "context": 80, "heldout_windows": 48}
+CHAT_LENGTH = {"context": 64, "heldout_windows": 24}
 
 
 @dataclasses.dataclass(frozen=True)
