@@ -134,15 +134,18 @@ def test_each_accelerators_path_gives_the_cpus_results(platform, options, monkey
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize(
-    ("options", "tiers"),
+    ("options", "tiers", "four_bytes"),
     [
-        ({"budget": "10%"}, 1),
-        ({}, 2),
-        ({"alpha": "global", "anchor": "8bit", "radius": "paper", "widths": 999}, 1),
+        ({"budget": "10%"}, 1, False),
+        ({"momentum": "int8", "promotion": {"tiers": ("v16", "bfloat16")}}, 2, False),
+        ({"alpha": "global", "anchor": "8bit", "radius": "paper", "widths": 999}, 1, True),
     ],
-    ids=["small pool", "large pool", "paper"],
+    ids=["one tier", "two tiers", "paper"],
 )
-def test_the_step_has_a_loop_for_each_tier_on_a_tpu_and_none_on_a_gpu(platform, options, tiers):
+def test_the_step_has_a_loop_for_each_tier_on_a_tpu_and_none_on_a_gpu(
+    platform, options, tiers, four_bytes
+):
+    """Except for a tier of four bytes, whose whole passes would take too much memory."""
     params = abstract({"a": (512, 512), "b": (512, 1024), "c": (512,)})
     tx = dosa.dosa(1e-3, **{"budget": "20%"} | options)
     arguments = params, jax.eval_shape(tx.init, params), params
@@ -151,7 +154,7 @@ def test_the_step_has_a_loop_for_each_tier_on_a_tpu_and_none_on_a_gpu(platform, 
     # Newer JAX also spells out a fallback loop for each cumulative sum.
     text = module.mlir_module()
     loops = text.count("stablehlo.while") - text.count("private @chlo.scan")
-    assert loops == 2 * tiers * (platform == "tpu") + 1
+    assert loops == 2 * tiers * (platform == "tpu" or four_bytes) + 1
 
 
 @pytest.mark.parametrize("path", ["cuda"], indirect=True)
