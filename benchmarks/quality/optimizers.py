@@ -66,6 +66,7 @@ def contenders(workload: Workload) -> dict[str, Contender]:
         "lion": Contender(peers.lion, rate_scale=1 / 4),
         "galore": Contender(peers.galore(workload), rate_scale=2),
         "galore-10": Contender(peers.galore(workload, 0.1), rate_scale=4),
+        "galore-10-optax": Contender(peers.galore(workload, 0.1, longer_side=True), rate_scale=4),
         "muon": Contender(peers.muon(workload), rate_scale=2),
         "scale": Contender(peers.scale(workload)),
         "dosa": Contender(dosa_at(None)),

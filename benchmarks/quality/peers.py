@@ -92,11 +92,11 @@ def _scale_by_galore(rank: int, projected: Any, scale: float) -> optax.GradientT
     return optax.GradientTransformation(init, update)
 
 
-def galore(workload: Workload, share: float | None = None) -> Factory:
+def galore(workload: Workload, share: float | None = None, longer_side: bool = False) -> Factory:
     """The authors' recipe: the hidden matrices at a quarter of their rank, and AdamW on the rest.
 
     That takes more than a small `share` of AdamW's state. With one, every matrix is projected, at
-    the highest rank that fits.
+    the highest rank that fits. `longer_side` takes Optax's GaLore, which is better on some tasks.
     """
 
     def factory(rate: optax.Schedule, shapes: Any) -> optax.GradientTransformation:
@@ -105,6 +105,12 @@ def galore(workload: Workload, share: float | None = None) -> Factory:
             projected = jax.tree.map(operator.and_, projected, workload.hidden)
 
         def at(rank: int) -> optax.GradientTransformation:
+            if longer_side:
+                options: dict[str, Any] = {
+                    "update_proj_gap": _GALORE_GAP,
+                    "weight_decay": WEIGHT_DECAY,
+                }
+                return optax.contrib.galore(rate, rank=rank, **options)
             return optax.chain(
                 _scale_by_galore(rank, projected, 0.25 if share is None else 1.0),
                 optax.add_decayed_weights(WEIGHT_DECAY),
