@@ -78,11 +78,13 @@ class SelectBlueprint(Blueprint):
         """The tiers that tiles are promoted to.
 
         Beside dense momentum, wider momentum earns next to nothing and doubles the pool's cost.
-        So a small pool, which `v` alone can fill, leaves it out unless it is asked for.
+        So a pool that `v` alone can fill leaves it out unless it is asked for. Beside fewer than 8
+        bits it earns more than a needless `v`, so there only a small pool does.
         """
         by_default = rules and not rules.tiers and rules.score == "horizon"
-        small = self.pages <= self.candidates.tiles
-        if by_default and small and self.momentum in FORMATS:
+        dense = FORMATS.get(self.momentum or "")
+        pages_a_tile = 1 if dense and dense.bits >= 8 else 1 / 4
+        if by_default and dense and self.pages <= pages_a_tile * self.candidates.tiles:
             return tuple(tier for tier in self.tiers if tier.moment != MOMENTUM)
         return self.tiers
 

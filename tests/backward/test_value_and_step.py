@@ -80,9 +80,7 @@ def compare(loss_fn, tx, params=PARAMS, **options):
     return {row.name: row.why for row in step.explain(params, state, TOKENS[0]).rows}, ours[2]
 
 
-# These few steps earn wider momentum, which a pool of this size holds only if asked.
-BOTH_TIERS = dosa.Promotion(interval=2, tiers=("v16", "bfloat16"))
-DECAYING = optimizer(weight_decay=0.5, mask={"embed": False, "layers": True}, promotion=BOTH_TIERS)
+DECAYING = optimizer(weight_decay=0.5, mask={"embed": False, "layers": True})
 
 
 @pytest.mark.parametrize("microbatches", [1, 4])
@@ -136,10 +134,7 @@ def test_other_ways_to_scan(through, microbatches, why):
     assert why in found if why else found is None
 
 
-UNROLLED = (
-    functools.partial(tied_loss, through=unrolled),
-    optimizer(stacked=None, promotion=BOTH_TIERS),
-)
+UNROLLED = functools.partial(tied_loss, through=unrolled), optimizer(stacked=None)
 
 
 @pytest.mark.parametrize("microbatches", [1, 2])
