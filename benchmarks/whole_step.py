@@ -3,6 +3,7 @@
 python -m benchmarks.whole_step --model 7b
 """
 
+import functools
 import multiprocessing
 import statistics
 import time
@@ -20,7 +21,18 @@ from benchmarks.harness.weights import random_like
 from examples import llama, loop
 
 Model = Literal["7b", "1b", "smollm2"]
-Kind = Literal["sgd", "adamw", "dosa", "value_and_step", "pool", "max_norm", "microbatches"]
+Kind = Literal[
+    "sgd",
+    "adamw",
+    "dosa",
+    "value_and_step",
+    "pool",
+    "max_norm",
+    "microbatches",
+    "1%",
+    "1%-10-bits",
+    "1%-8-bits",
+]
 
 MODELS = {
     "7b": llama.LlamaConfig(32000, 4096, 14336, 32, 32, 8, 128),
@@ -32,7 +44,10 @@ EARLY: dict[str, dict[str, Any]] = {
     "pool": {},
     "max_norm": {"max_norm": 1.0},
     "microbatches": {"max_norm": 1.0, "microbatches": 4},
+    **{kind: {} for kind in ("1%", "1%-10-bits", "1%-8-bits")},
 }
+BUDGETS = {"pool": "10%", "1%": "1%", "1%-10-bits": "1%", "1%-8-bits": "1%"}
+BITS = {"1%-10-bits": 10, "1%-8-bits": 8}
 KINDS: tuple[Kind, ...] = get_args(Kind)
 RATE = 1e-5
 TOKENS = 1024
@@ -47,25 +62,41 @@ class Step(NamedTuple):
     shapes: tuple[Any, Any, jax.ShapeDtypeStruct]
 
 
+def _held(kind: Kind, params: Any) -> Any:
+    return dosa.pack(params, BITS[kind]) if kind in BITS else params
+
+
 def make_step(model: Model, kind: Kind) -> Step:
     """A scanned, checkpointed decoder in bfloat16, on `TOKENS` tokens a microbatch.
 
-    DOSA has its defaults, except that `"pool"` is `value_and_step` at `budget="10%"`.
+    DOSA has its defaults, except for the `BUDGETS` and the `BITS` of packed weights.
     """
 
     def loss(params: Any, windows: jax.Array) -> tuple[jax.Array, None]:
         return llama.next_token_loss(MODELS[model], params, windows), None
 
     others = {"sgd": optax.sgd(RATE), "adamw": optax.adamw(RATE)}
-    ours = dosa.dosa(RATE, budget="10%" if kind == "pool" else None, stacked=llama.stacked)
+    ours = dosa.dosa(RATE, budget=BUDGETS.get(kind), stacked=llama.stacked)
     tx, options = others.get(kind, ours), EARLY.get(kind, {})
     step: Any = loop.ordinary_step(loss, tx)
     if kind in EARLY:
         step = dosa.value_and_step(loss, tx, has_aux=True, **options)
-    params = llama.param_shapes(MODELS[model])
+    params = jax.eval_shape(functools.partial(_held, kind), llama.param_shapes(MODELS[model]))
     windows = jax.ShapeDtypeStruct((options.get("microbatches", 1), TOKENS + 1), jnp.int32)
     shapes = params, jax.eval_shape(tx.init, params), windows
     return Step(tx, jax.jit(step, donate_argnums=(0, 1)), shapes)
+
+
+def _random_weights(kind: Kind, shapes: Any) -> Any:
+    """Packed ones are drawn a layer at a time, so that drawing them never sets the peak."""
+    shapes = jax.eval_shape(dosa.unpack, shapes)
+    if kind not in BITS:
+        return random_like(shapes, 0)
+    layers = shapes.pop("layers")
+    one = jax.tree.map(lambda x: x.update(shape=x.shape[1:]), layers)
+    seeds = jnp.arange(len(layers["up"]))
+    stacks = jax.lax.map(lambda seed: _held(kind, random_like(one, seed)), seeds)
+    return _held(kind, random_like(shapes, 0)) | {"layers": stacks}
 
 
 def measure(model: Model, kind: Kind) -> dict[str, Any]:
@@ -77,7 +108,7 @@ def measure(model: Model, kind: Kind) -> dict[str, Any]:
             "benchmarks.compilers.whole_step, which needs no device."
         )
     tx, jitted, shapes = make_step(model, kind)
-    step, params = jitted.lower(*shapes).compile(), random_like(shapes[0], 0)
+    step, params = jitted.lower(*shapes).compile(), _random_weights(kind, shapes[0])
     state, times = jax.jit(tx.init)(params), []
     for key in jax.random.split(jax.random.key(0), ROUNDS + 1):
         # A round spans one interval between decisions, so that their cost is averaged in.

@@ -11,6 +11,7 @@ from dosa_optax._inspect.norms import with_norms
 from dosa_optax._inspect.plan import plan
 from dosa_optax._inspect.report import metrics, report
 from dosa_optax._options import Pins, Promotion, Sharding, Sketch, Stacked
+from dosa_optax._packed.trees import pack, unpack
 from dosa_optax._paper.calibrate import calibrate
 from dosa_optax._paper.choose import choose_clipping, choose_rule, choose_step_size
 from dosa_optax._paper.scoring import observe, predicted_descent
@@ -47,6 +48,7 @@ __all__ = [
     "metrics",
     "migrate",
     "observe",
+    "pack",
     "peak_memory",
     "plan",
     "plots",
@@ -57,6 +59,7 @@ __all__ = [
     "state_shardings",
     "stochastic_round",
     "theory",
+    "unpack",
     "value_and_step",
     "with_norms",
 ]

@@ -17,6 +17,7 @@ from dosa_optax._checks import (
 )
 from dosa_optax._division import UNASKED, Division, Request
 from dosa_optax._options import KernelAxes, Mask, Pins, Promotion, Sharding, Sketch, as_promotion
+from dosa_optax._packed.trees import unpacked_shapes
 from dosa_optax._stages import plumbing
 from dosa_optax._stages.anchor import factored_anchor
 from dosa_optax._stages.blend import Alpha, anchored_blend, scaling_parameters
@@ -168,7 +169,7 @@ def scale_by_dosa(
         )
 
     def init(params: Any) -> optax.OptState:
-        first, *rest = stages(request.divide(params)).init(params)
+        first, *rest = stages(request.divide(unpacked_shapes(params))).init(params)
         if jax.tree.leaves(params):
             signed = dataclasses.replace(first.blueprint, request=summary)
             first = first._replace(blueprint=signed)

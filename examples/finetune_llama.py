@@ -50,6 +50,8 @@ class Options(TrainOptions):
     """A name on the Hugging Face Hub, or a folder."""
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
     """Of the weights. Only DOSA's step rounds bfloat16 at random."""
+    weight_bits: Literal[8, 10, 12] | None = None
+    """Hold the weights in this many bits, and only compute in --dtype. 10 suits most jobs."""
     budget: str | None = None  # type: ignore[assignment]
     """DOSA's state, if not its default: a share of AdamW's, such as 10%, or a size, as 2GiB."""
     learning_rate: float = 2e-4
@@ -83,6 +85,8 @@ class Options(TrainOptions):
             raise cli.InputError("--batch-size must be a multiple of --microbatches.")
         if self.microbatches > 1 and self.optimizer != "dosa":
             raise cli.InputError("--microbatches needs --optimizer dosa. Leave one of them out.")
+        if self.weight_bits and self.optimizer != "dosa":
+            raise cli.InputError("--weight-bits needs --optimizer dosa. Leave one of them out.")
         if self.output and (self.output / EXPORT).resolve() == Path(self.model).resolve():
             raise cli.InputError("The export would replace --model. Choose another --output.")
 
@@ -131,8 +135,11 @@ def prepare(
         return task, trainer
     batch = next(loop.batches(train, options.batch_size, options.seed, done))
     print("Compiling the step, to see whether it fits.", flush=True)
-    trainer, peak = fit.compile_step(trainer, llama.param_shapes(config, options.dtype), batch)
-    fit.check(peak, options.memory_gib, options, options.dtype, options.microbatches)
+    shapes = llama_weights.held_shapes(config, options.dtype, options.weight_bits)
+    trainer, peak = fit.compile_step(trainer, shapes, batch)
+    fit.check(
+        peak, options.memory_gib, options, options.dtype, options.microbatches, options.weight_bits
+    )
     return task, trainer
 
 
@@ -157,7 +164,7 @@ def main(options: Options) -> dict[str, Any]:
     if (config := llama_weights.load_config(folder)) != planned:
         print("The stored head differs from the embedding, so the two are not tied.")
         task, trainer = prepare(config, train, heldout, options, done)
-    params = llama_weights.load_params(folder, config, options.dtype)
+    params = llama_weights.load_params(folder, config, options.dtype, options.weight_bits)
     before = loop.evaluate(task, loop.TrainState(params, None, ()), options.batch_size)
     print(f"step 0: held-out loss {before['loss']:.4f}", flush=True)
     state = loop.train(task, params, None, options, trainer)

@@ -57,7 +57,12 @@ def compile_step(
 
 
 def check(
-    needed: Peak, memory_gib: float | None, options: TrainOptions, dtype: str, microbatches: int
+    needed: Peak,
+    memory_gib: float | None,
+    options: TrainOptions,
+    dtype: str,
+    microbatches: int,
+    weight_bits: int | None = None,
 ) -> None:
     """Prints the verdict, or refuses the job. A CPU has no limit unless `memory_gib` names one."""
     stats = jax.devices()[0].memory_stats() or {}
@@ -71,7 +76,7 @@ def check(
     excess = needed.total - limit
     remedies = {
         "Pass --optimizer dosa, which holds few gradients.": options.optimizer != "dosa",
-        "Pass --dtype bfloat16, which halves the weights.": dtype != "bfloat16",
+        "Pass --dtype bfloat16, which halves the weights.": dtype != "bfloat16" and not weight_bits,
     }
     if needed.weights < limit and options.optimizer == "dosa":
         # A hundredth of the weights is more than DOSA's smallest state.
@@ -82,6 +87,8 @@ def check(
             "Lower --budget, as far as 0%.": room <= max(needed.weights / 100, 2**20),
             "Lower --context or --batch-size.": True,
         }
+    fewer = {None: 10, 12: 10, 10: 8}.get(weight_bits)
+    remedies[f"Pass --weight-bits {fewer}."] = bool(fewer)
     remedies["Choose a smaller --model."] = True
     raise InputError(
         f"A step takes {needed}, which is {excess / GIB:.2f} GiB more than the "

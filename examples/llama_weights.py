@@ -1,11 +1,12 @@
 """Reads and writes the decoder as a Hugging Face folder."""
 
 import dataclasses
+import functools
 import json
 import math
 import shutil
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import huggingface_hub
 import jax
@@ -13,6 +14,7 @@ import numpy as np
 import safetensors.numpy
 from jax.typing import DTypeLike
 
+import dosa_optax as dosa
 from examples import llama, llama_settings, tensors
 from examples.cli import InputError
 
@@ -59,9 +61,13 @@ def _pieces(path: jax.tree_util.KeyPath, shape: tuple[int, ...]) -> list[_Piece]
     return [_Piece(f"model.layers.{layer}.{name}", (layer,)) for layer in range(shape[0])]
 
 
-def _by_name(params: llama.Params) -> dict[str, tuple[_Piece, jax.Array]]:
-    leaves = jax.tree.leaves_with_path(params)
-    return {piece.name: (piece, x) for path, x in leaves for piece in _pieces(path, x.shape)}
+def _by_name(params: llama.Params) -> dict[str, tuple[_Piece, Any]]:
+    """Each stored tensor's array, which may be packed."""
+    shapes, treedef = jax.tree.flatten_with_path(jax.eval_shape(dosa.unpack, params))
+    pairs = zip(shapes, treedef.flatten_up_to(params), strict=True)
+    return {
+        piece.name: (piece, x) for (path, like), x in pairs for piece in _pieces(path, like.shape)
+    }
 
 
 def find_model(name_or_folder: str, weights: bool = True) -> Path:
@@ -93,21 +99,48 @@ def load_config(folder: Path) -> llama.LlamaConfig:
     return dataclasses.replace(config, tie_head=tied)
 
 
-def load_params(folder: Path, config: llama.LlamaConfig, dtype: DTypeLike) -> llama.Params:
-    """Fills one stack at a time on the host, so that neither side holds the model twice."""
+def load_params(
+    folder: Path, config: llama.LlamaConfig, dtype: DTypeLike, bits: int | None = None
+) -> llama.Params:
+    """Fills one stack at a time on the host, packing each layer as it is read if given `bits`.
 
-    def load(path: jax.tree_util.KeyPath, expected: jax.ShapeDtypeStruct) -> jax.Array:
-        array = np.empty(expected.shape, expected.dtype)
+    So neither side holds the model twice, or all of it unpacked.
+    """
+
+    def load(path: jax.tree_util.KeyPath, expected: jax.ShapeDtypeStruct, held: Any) -> Any:
+        stack = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), held)
         for piece in _pieces(path, expected.shape):
-            target = piece.turn(array[piece.layer])
-            target[...] = stored.read(piece.name, target.shape)
-        return jax.device_put(array).block_until_ready()
+            part = np.empty(expected.shape[len(piece.layer) :], dtype)
+            piece.turn(part)[...] = stored.read(piece.name, piece.turn(part).shape)
+            arrays = jax.tree.leaves(_packed(piece.name, part, bits) if bits else part)
+            for target, array in zip(jax.tree.leaves(stack), arrays, strict=True):
+                target[piece.layer] = array
+        return jax.block_until_ready(jax.device_put(stack))
 
     shapes, stored = llama.param_shapes(config, dtype), tensors.Tensors(folder)
     if config.tie_head:
         stored.tie(_EMBEDDING, _HEAD)
     stored.require_only(_by_name(shapes), buffers=("rotary_emb.inv_freq",))
-    return jax.tree.map_with_path(load, shapes)
+    return jax.tree.map_with_path(load, shapes, held_shapes(config, dtype, bits))
+
+
+def held_shapes(config: llama.LlamaConfig, dtype: DTypeLike, bits: int | None) -> llama.Params:
+    """The shapes of what `load_params` returns."""
+
+    def held(path: jax.tree_util.KeyPath, whole: jax.ShapeDtypeStruct) -> Any:
+        pack = functools.partial(jax.eval_shape, functools.partial(dosa.pack, bits=bits))
+        piece = whole.update(shape=whole.shape[len(path) - 1 :])
+        return whole if isinstance(pack(piece), jax.ShapeDtypeStruct) else pack(whole)
+
+    shapes = llama.param_shapes(config, dtype)
+    return jax.tree.map_with_path(held, shapes) if bits else shapes
+
+
+def _packed(name: str, weights: np.ndarray, bits: int) -> Any:
+    try:
+        return dosa.pack(weights, bits)
+    except ValueError:
+        raise InputError(f"--model: {name} is not finite. Download the model again.") from None
 
 
 def export(params: llama.Params, source: Path, target: Path, chat_template: str | None) -> None:
@@ -141,12 +174,13 @@ def export(params: llama.Params, source: Path, target: Path, chat_template: str 
 def _write_weights(params: llama.Params, folder: Path) -> None:
     """The host holds one shard at a time."""
 
-    def nbytes(entry: tuple[_Piece, jax.Array]) -> int:
+    def nbytes(entry: tuple[_Piece, Any]) -> int:
         piece, array = entry
         return math.prod(array.shape[len(piece.layer) :]) * array.dtype.itemsize
 
-    def fetch(piece: _Piece, array: jax.Array) -> np.ndarray:
-        return np.ascontiguousarray(piece.turn(np.asarray(array[piece.layer])))
+    def fetch(piece: _Piece, array: Any) -> np.ndarray:
+        part = dosa.unpack(jax.tree.map(lambda x: x[piece.layer], array))
+        return np.ascontiguousarray(piece.turn(np.asarray(part)))
 
     entries = _by_name(params)
     split = huggingface_hub.split_state_dict_into_shards_factory(

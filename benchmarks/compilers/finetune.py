@@ -1,4 +1,4 @@
-"""The peak of `examples.finetune_llama`'s own step on 7B and 8B models, under the H100's compiler.
+"""The peak of `examples.finetune_llama`'s own step on 7B and 8B models, under a GPU's compiler.
 
 python -m benchmarks.compilers.finetune --model llama-3.1-8b --context 4096
 """
@@ -10,8 +10,8 @@ import jax
 import numpy as np
 import tyro
 
-from dosa_optax._backward.accelerators import devices, one_device
-from examples import fit, llama, loop
+from dosa_optax._backward.accelerators import Target, devices, one_device
+from examples import fit, llama, llama_weights, loop
 from examples.finetune_llama import Options
 from examples.llama_task import Rows, llama_task
 from examples.options import make_optimizer
@@ -30,6 +30,8 @@ def main(
     context: int,
     batch_size: int = 1,
     budget: str | None = None,
+    weight_bits: Literal[8, 10, 12] | None = None,
+    target: Target = "h100",
 ) -> None:
     """Each sequence is a microbatch. With no budget the state is the floor and 4-bit momentum."""
     config = MODELS[model]
@@ -37,8 +39,9 @@ def main(
     task = llama_task(config, rows, rows, microbatches=batch_size)
     options = Options(chats=(Path(),), steps=1000, batch_size=batch_size, budget=budget)
     optimizer = make_optimizer(options, stacked=task.stacked)
-    card = one_device(devices("h100")[0])
-    params = jax.tree.map(lambda x: x.update(sharding=card), llama.param_shapes(config))
+    card = one_device(devices(target)[0])
+    shapes = llama_weights.held_shapes(config, options.dtype, weight_bits)
+    params = jax.tree.map(lambda x: x.update(sharding=card), shapes)
     _, peak = fit.compile_step(loop.trainer_with(optimizer, task, options), params, rows)
     print(f"{model}, {batch_size} x {context:,} tokens: {peak}")
 

@@ -9,6 +9,7 @@ import jax
 import optax
 import tyro
 
+import dosa_optax as dosa
 from benchmarks.compilers import hlo
 from benchmarks.compilers.measure import full_pool
 from benchmarks.harness.tables import markdown
@@ -25,7 +26,7 @@ def cost(step: Step, target: Target) -> dict[str, float]:
     seconds, memory = time.perf_counter() - start, compiled.memory_analysis()
     peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes
     kernels = list(hlo.Module(compiled.as_text()).launches(full_pool(state)))
-    parameters = optax.tree.size(params)
+    parameters = optax.tree.size(jax.eval_shape(dosa.unpack, step.shapes[0]))
     return {
         "peak, GiB": peak / 2**30,
         "peak, B/p": peak / parameters,

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 
-def random_like(shapes: Any, seed: int) -> Any:
+def random_like(shapes: Any, seed: int | jax.Array) -> Any:
     """Uniform values around zero, drawn on the device."""
     leaves, treedef = jax.tree.flatten(shapes)
     keys = jax.random.split(jax.random.key(seed), len(leaves))

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import jax
 from jax.experimental import topologies
 
-Target = Literal["h100", "v5e"]
+Target = Literal["h100", "t4", "v5e"]
 
 _H100 = """
 gpu_device_info {
@@ -21,6 +21,20 @@ gpu_device_info {
   registers_per_core_limit: 65536  registers_per_block_limit: 65536
 }
 platform_name: "CUDA"  device_description_str: "NVIDIA H100 80GB HBM3"
+dnn_version_info { major: 9 minor: 7 }  runtime_version { major: 13 }
+"""
+# Turing has no bfloat16 arithmetic.
+_T4 = """
+gpu_device_info {
+  threads_per_block_limit: 1024  threads_per_warp: 32  threads_per_core_limit: 1024
+  shared_memory_per_block: 49152  shared_memory_per_block_optin: 65536
+  shared_memory_per_core: 65536  core_count: 40  fpus_per_core: 64
+  block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
+  memory_bandwidth: 320000000000  l2_cache_size: 4194304  device_memory_size: 15828320256
+  clock_rate_ghz: 1.59  cuda_compute_capability { major: 7 minor: 5 }
+  registers_per_core_limit: 65536  registers_per_block_limit: 65536
+}
+platform_name: "CUDA"  device_description_str: "Tesla T4"
 dnn_version_info { major: 9 minor: 7 }  runtime_version { major: 13 }
 """
 
@@ -43,10 +57,10 @@ def devices(target: Target) -> list[Any]:
         if target == "v5e":
             return topologies.get_topology_desc("v5e:2x4", "tpu").devices
         try:
-            return _h100s()
+            return _gpus(target)
         except NotImplementedError:
             _load_the_cuda_compiler()
-            return _h100s()
+            return _gpus(target)
     except RuntimeError as error:
         extra = "tpu-compiler" if target == "v5e" else "gpu-compiler"
         raise RuntimeError(
@@ -58,9 +72,11 @@ def one_device(device: Any) -> jax.NamedSharding:
     return jax.NamedSharding(jax.sharding.Mesh([device], "device"), jax.P())
 
 
-def _h100s() -> list[Any]:
-    topology = topologies.get_topology_desc(platform="cuda", target_config=_H100, topology="1x1x8")
-    return topology.devices
+def _gpus(target: Target) -> list[Any]:
+    card = _T4 if target == "t4" else _H100
+    return topologies.get_topology_desc(
+        platform="cuda", target_config=card, topology="1x1x8"
+    ).devices
 
 
 def _load_the_cuda_compiler() -> None:

@@ -56,6 +56,7 @@ class Backward:
       terms: the values that the tail, or the optimizer, reads.
       repeated: the nodes that run for each microbatch.
       varying: their results, and the microbatch's own arrays.
+      unpacked: the values of packed weights, and the views of those.
     """
 
     def __init__(
@@ -83,10 +84,12 @@ class Backward:
             if node.channels or not node.outputs or self.varying.intersection(node.inputs):
                 self.repeated.add(node)
                 self.varying.update(node.outputs)
-        self._views: set[Value] = set()
+        self._views, self.unpacked = set[Value](), set[Value]()
         for node in self.nodes:
             if slicing.is_cheap(node) and all(not x.shape or self.is_view(x) for x in node.inputs):
                 self._views.update(set(node.outputs) - self.varying)
+                if node.unpacks or self.unpacked.intersection(node.inputs):
+                    self.unpacked.update(set(node.outputs) - self.varying)
 
     def is_view(self, value: Value) -> bool:
         """Whether it is a cheap function of inputs and constants, as a transposed stack is."""

@@ -9,6 +9,7 @@ from dosa_optax._backward import jaxprs
 from dosa_optax._backward.explanation import Row
 from dosa_optax._backward.graph import Scan
 from dosa_optax._backward.schedule import UNSCANNED, Schedule
+from dosa_optax._packed.tensor import is_packed
 
 _FLOAT32 = 4
 
@@ -79,5 +80,8 @@ def of_gradients(rows: tuple[Row, ...], microbatches: int) -> Iterator[Buffer]:
 
 
 def of_weights(params: Any) -> Iterator[Buffer]:
-    wide = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(params) if x.dtype.itemsize > 2)
+    plain = [x for x in jax.tree.leaves(params, is_leaf=is_packed) if not is_packed(x)]
+    wide = sum(x.size * x.dtype.itemsize for x in plain if x.dtype.itemsize > 2)
     yield Buffer("weights of 32 bits or more", wide, "Store them in bfloat16.")
+    narrow = sum(2 * x.size for x in plain if x.dtype.itemsize == 2)
+    yield Buffer("weights of 16 bits", narrow, "Hold them in fewer with dosa.pack.")

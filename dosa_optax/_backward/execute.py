@@ -1,13 +1,14 @@
 """Tracing a schedule's nodes again, in their new order and their new loops."""
 
 import collections
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from dosa_optax._backward import slicing
+from dosa_optax._backward import slicing, unpacking
 from dosa_optax._backward.backward_pass import Backward, Loop
 from dosa_optax._backward.graph import Node, Scan, Value
 from dosa_optax._backward.microbatches import Batch
@@ -97,7 +98,7 @@ class Execution:
         """Whether a layer of it may be computed again. A loop does not keep its nodes' inputs."""
         if value.node is None or value.node in self.backward.members:
             return self.backward.is_view(value)
-        return not value.node.call and value.node not in self.moved
+        return value.node.unpacks or not (value.node.call or value.node in self.moved)
 
     def _segment(self, nodes: list[Node]) -> None:
         varying = [node for node in nodes if node in self.backward.repeated]
@@ -135,18 +136,29 @@ class Execution:
 
     def _run(self, node: Node, read: Callable[[Value], Any]) -> list[Any]:
         """A scan reads views of stacks a layer at a time, so that they are never stored."""
-        scan = Scan.of(node) if node.name == "scan" else None
-        if not scan or not any(x.node and self._is_view(x) for x in scan.inputs(node.inputs)[2]):
+        if self.backward.unpacked.intersection(node.outputs):
             return node.run(list(map(read, node.inputs)))
+        afresh = functools.partial(unpacking.afresh, unpacked=self.backward.unpacked, read=read)
+        if node.name != "scan":
+            return node.run(afresh(node.inputs))
+        scan, by_part = Scan.of(node), unpacking.sliced_constants(node) & self.backward.unpacked
         constants, carries, stacks = scan.inputs(node.inputs)
+        if not by_part and not any(x.node and self._is_view(x) for x in stacks):
+            return node.run(afresh(node.inputs))
+        whole = [x for x in constants if x not in by_part] + carries
+        arrays, parts = (
+            dict(zip(whole, afresh(whole), strict=True)),
+            [x for x in constants if x in by_part],
+        )
 
         def trip(carries: list[Any], index: jax.Array) -> tuple[list[Any], list[Any]]:
             layer = slicing.Layer(index, scan.length, read, self._is_view)
             slices = (layer.of(x, 0)[0] for x in stacks)
-            results = scan.body(*map(read, constants), *carries, *slices)
+            found = arrays | dict(zip(parts, afresh(parts, after=index), strict=True))
+            results = scan.body(*(found[x] for x in constants), *carries, *slices)
             return results[: scan.carries], results[scan.carries :]
 
-        carries, stacked = scan.again(trip, list(map(read, carries)))
+        carries, stacked = scan.again(trip, [arrays[x] for x in carries])
         return carries + stacked
 
     def _loop(self, loop: Loop) -> None:

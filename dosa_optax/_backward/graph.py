@@ -84,6 +84,10 @@ class Node:
         return self.params["call"] if self._equation.primitive is per_tensor_p else None
 
     @property
+    def unpacks(self) -> bool:
+        return bool(self.call and self.call.unpacks)
+
+    @property
     def context(self) -> Any:
         """The mesh and the settings that it was traced under."""
         return self._equation.ctx.manager
@@ -241,7 +245,7 @@ class Graph:
 
     def _recomputed(self, operands: list[Value]) -> list[Value]:
         """Keeps XLA from merging a remat with the forward pass, as the remat itself would."""
-        made = [value for value in operands if value.node]
+        made = [value for value in operands if value.node and not value.node.unpacks]
         fenced = dict(zip(made, self.add(jax.lax.optimization_barrier, made), strict=True))
         return [fenced.get(value, value) for value in operands]
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import jax
 import optax
@@ -19,6 +19,7 @@ from dosa_optax._backward.schedule import FROZEN, UNSCANNED, Placement
 from dosa_optax._backward.stacks import find_stacked
 from dosa_optax._backward.step import Step, value_and_step
 from dosa_optax._inspect.tables import format_table
+from dosa_optax._packed.trees import unpacked_shapes
 from dosa_optax._state.budget import ADAMW_BYTES, format_bytes, parse_size
 
 # Any rate will do, since nothing runs.
@@ -70,7 +71,7 @@ class Peaks:
 
     @functools.cached_property
     def adamw(self) -> Peak:
-        """With `optax.adamw` and the ordinary step, on the whole batch."""
+        """With `optax.adamw` and the ordinary step, on the whole batch and unpacked weights."""
         return self._compile_adamw()
 
     @functools.cached_property
@@ -123,13 +124,13 @@ def peak_memory(
     Args:
       loss_fn: as for `value_and_step`, like `has_aux`, `max_norm`, `microbatches`, `weigh` and
         `offload`.
-      params: the parameters, or `jax.ShapeDtypeStruct`s of them.
+      params: the parameters, or `jax.ShapeDtypeStruct`s of them, packed or not.
       *args: the loss function's other arguments, likewise.
       tx: your optimizer. None is `dosa(**options)`.
       memory: a size such as `"22GiB"`. If the step does not fit it, the result's text names the
         largest arrays and a remedy for each.
-      accelerator: `"h100"` or `"v5e"`, whose compilers need an extra but no device. None is the
-        default device.
+      accelerator: `"h100"`, `"t4"` or `"v5e"`, whose compilers need an extra but no device. None
+        is the default device.
       **options: for `dosa`, such as `budget`. `stacked` is read from the loss unless it is given.
 
     Returns:
@@ -146,7 +147,7 @@ def peak_memory(
       >>> peaks.dosa.weights, peaks.fits, peaks.dosa.total < peaks.adamw.total
       (262144, True, True)
     """
-    _checks.require_choice("accelerator", accelerator, (None, "h100", "v5e"))
+    _checks.require_choice("accelerator", accelerator, (None, *get_args(accelerators.Target)))
     limit = None if memory is None else parse_size("memory", memory)
     if tx is not None and options:
         raise TypeError(
@@ -156,7 +157,7 @@ def peak_memory(
     arguments.require_arrays(params)
     device = (accelerators.devices(accelerator) if accelerator else jax.devices())[0]
     params, args = _shapes((params, args))
-    job = _Job(device, params, args, _bytes_closed_over(loss_fn, params, *args))
+    job = _Job(device, params, args, _bytes_closed_over(loss_fn, unpacked_shapes(params), *args))
     if tx is None and "stacked" not in options:
         options["stacked"] = find_stacked(loss_fn, params, *args)
 
@@ -190,8 +191,13 @@ class _Job(NamedTuple):
     args: tuple[Tree, ...]
     closed_over: int
 
+    @property
+    def weights(self) -> Tree:
+        """The parameters as the loss sees them."""
+        return unpacked_shapes(self.params)
+
     def measure(self, step: Step) -> tuple[Peak, int, tuple[Buffer, ...]]:
-        state, orders = jax.eval_shape(step.tx.init, self.params), []
+        state, orders = jax.eval_shape(step.tx.init, self.weights), []
 
         def run(params: Tree, state: Tree, *args: Tree) -> Tree:
             results, order = step.run(params, state, (args, {}))
@@ -200,7 +206,7 @@ class _Job(NamedTuple):
 
         traced, total = self._compile(run, state)
         (order,), count = orders, step.microbatches
-        rows = Explanation.of(self.params, order.placements).rows
+        rows = Explanation.of(self.weights, order.placements).rows
         peak = self._peak(total, state, _gradient_bytes(rows, order.placements))
         found = [
             *buffers.of_softmaxes(traced),
@@ -221,12 +227,12 @@ class _Job(NamedTuple):
             updates, state = adamw.update(grads, state, params)
             return value, optax.apply_updates(params, updates), state
 
-        state = jax.eval_shape(adamw.init, self.params)
-        return self._peak(self._compile(ordinary, state)[1], state, _nbytes(self.params))
+        job, state = self._replace(params=self.weights), jax.eval_shape(adamw.init, self.weights)
+        return job._peak(job._compile(ordinary, state)[1], state, _nbytes(job.params))
 
     def largest_budget(self, step: Callable[..., Step], peak: Peak, limit: int) -> str | None:
         """The temporaries depend a little on the budget, so each guess is compiled."""
-        most = ADAMW_BYTES * sum(leaf.size for leaf in jax.tree.leaves(self.params))
+        most = ADAMW_BYTES * sum(leaf.size for leaf in jax.tree.leaves(self.weights))
         floor = _nbytes(jax.eval_shape(step(**_FLOOR).tx.init, self.params))
         for _ in range(_MOST_COMPILES):
             room = min(limit - (peak.total - peak.state), most)

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from dosa_optax._backward import clipping, microbatches, rounding
 from dosa_optax._backward.arguments import LossFn, Tree
 from dosa_optax._backward.microbatches import Batch
+from dosa_optax._packed.trees import unpack
 from dosa_optax._states import Stages, find, is_stage
 
 
@@ -49,7 +50,8 @@ class Recipe:
             return rounding.apply_without_a_count(params, updates, loss)
         return rounding.apply_at_step(params, updates, count)
 
-    def ordinary(self, params: Tree, state: Tree, batch: Batch) -> Outcome:
+    def ordinary(self, stored: Tree, state: Tree, batch: Batch) -> Outcome:
+        params = unpack(stored)
         one = functools.partial(self.gradients, batch, params)
         grads, (loss, aux) = batch.mean_and_stack(one, batch.stacks) if batch.stacks else one([])
         leaves, treedef = jax.tree.flatten(grads)
@@ -61,7 +63,7 @@ class Recipe:
             state = clipping.with_norm(state, norm)
         updates, new_state = self.tx.update(jax.tree.unflatten(treedef, leaves), state, params)
         mean = batch.mean(loss) if batch.stacks else loss
-        return Outcome(loss, aux, self.apply(params, updates, state, mean), new_state)
+        return Outcome(loss, aux, self.apply(stored, updates, state, mean), new_state)
 
 
 def dosa_states(state: Tree) -> list[Stages]:

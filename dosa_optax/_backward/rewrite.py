@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 
 import jax
 
-from dosa_optax._backward import clipping, graph, jaxprs, microbatches
+from dosa_optax._backward import clipping, graph, jaxprs, microbatches, unpacking
 from dosa_optax._backward.arguments import Tree
 from dosa_optax._backward.backward_pass import Backward
 from dosa_optax._backward.execute import Execution
@@ -14,6 +14,7 @@ from dosa_optax._backward.graph import Graph, Value
 from dosa_optax._backward.microbatches import Batch
 from dosa_optax._backward.recipe import Outcome, Recipe
 from dosa_optax._backward.schedule import Schedule, dependence, schedule
+from dosa_optax._packed.trees import codes_alone, has_packed, unpack
 from dosa_optax._state.trees import named_leaves
 from dosa_optax._step import layers
 
@@ -32,7 +33,9 @@ def rewritten(
     recipe: Recipe, params: Tree, state: Tree, batch: Batch, offload: bool | None
 ) -> tuple[Outcome, Schedule]:
     whole = Graph()
-    params, state = old = jax.tree.map(whole.input, (params, state))
+    stored, state = old = jax.tree.map(whole.input, (params, state))
+    with layers.marking():
+        params = whole.add(unpack, stored) if has_packed(stored) else stored
     each = {Value(jax.typeof(stack[0])): stack for stack in batch.stacks}
     grads, (loss, aux) = whole.add(functools.partial(recipe.gradients, batch), params, [*each])
     with layers.marking():
@@ -53,12 +56,13 @@ def rewritten(
     updates, new_state = update(whole, jax.tree.unflatten(treedef, leaves), state, params)
     if recipe.max_norm is not None:
         new_state = whole.add(clipping.with_norm, new_state, norm)
+    updates = unpacking.without_frozen(stored, updates)
     with layers.marking():
-        stepped = whole.add(recipe.apply, params, updates, state, loss)
+        stepped = whole.add(recipe.apply, stored, updates, state, loss)
 
     flat = jax.tree.leaves
     new = flat((stepped, new_state))
-    order = schedule(backward, flat(params), gradients, flat(stepped), new, offload)
+    order = schedule(backward, flat(params), gradients, flat(codes_alone(stepped)), new, offload)
     _require_effects_in_order(order, batch)
     pairs = zip(new, flat(old), strict=False)
     replaces = {a: b for a, b in pairs if (a.shape, a.aval.dtype) == (b.shape, b.aval.dtype)}

@@ -8,6 +8,9 @@ import jax.numpy as jnp
 import optax
 
 from dosa_optax._checks import require_integer
+from dosa_optax._packed import grid
+from dosa_optax._packed.tensor import Packed, is_packed
+from dosa_optax._packed.trees import has_packed
 from dosa_optax._step import hashing, xla
 from dosa_optax._step.rounding import SIXTEEN_BITS, at_random
 
@@ -22,8 +25,8 @@ def apply_updates(params: optax.Params, updates: optax.Updates, key: jax.Array) 
     of 1.0 ignores steps of 0.001. Wider parameters are updated as Optax does it.
 
     Args:
-      params: the parameters.
-      updates: a tree like `params`; None leaves a parameter as it is.
+      params: the parameters. Those from `pack` stay packed, and are rounded at random too.
+      updates: a tree like the unpacked `params`; None leaves a parameter as it is.
       key: a PRNG key. Pass a new one at every step, and the same one on every replica.
 
     Examples:
@@ -65,6 +68,11 @@ def stochastic_round(seed: int = 0) -> optax.GradientTransformation:
     def update(updates: Any, state: StochasticRoundState, params: Any = None) -> tuple[Any, Any]:
         if params is None:
             raise ValueError("stochastic_round needs the parameters. Pass them to `update`.")
+        if has_packed(params):
+            raise TypeError(
+                "stochastic_round cannot round packed `params`. Leave it out, and use "
+                "dosa.apply_updates or dosa.value_and_step."
+            )
 
         def distance(param: Any, update: Any, noise: hashing.Noise) -> Any:
             if not _is_narrow(param) or update is None:
@@ -95,11 +103,15 @@ def apply_without_a_count(params: Any, updates: Any, loss: jax.Array) -> Any:
 
 
 def _fingerprint(params: Any) -> jax.Array:
-    """A uint32 that changes when any 16-bit parameter does."""
+    """A uint32 that changes when any 16-bit or packed parameter does."""
     total = jnp.uint32(0)
-    for index, param in enumerate(filter(_is_narrow, jax.tree.leaves(params))):
+    tensors = jax.tree.leaves(params, is_leaf=is_packed)
+    rounded = [x for x in tensors if is_packed(x) or _is_narrow(x)]
+    for index, param in enumerate(jax.tree.leaves(rounded)):
         words = hashing.Noise(jnp.uint32(_WEIGHTS), None, hashing.salt(index)).words(param.shape)
-        bits = jax.lax.bitcast_convert_type(param, jnp.uint16).astype(jnp.uint32)
+        bits = jax.lax.bitcast_convert_type(param, f"uint{8 * param.dtype.itemsize}").astype(
+            jnp.uint32
+        )
         total += hashing.scramble(words + bits).sum(dtype=jnp.uint32)
     return total
 
@@ -110,6 +122,8 @@ def _apply(
     def apply(param: Any, update: Any, noise: hashing.Noise) -> Any:
         if param is None or update is None:
             return param
+        if is_packed(param):
+            return grid.added(param, _shaped_like(param, update), kind(*noise)(param.shape))
         if not _is_narrow(param):
             return optax.apply_updates(param, update)
         return _rounded_sum(param, update, kind(*noise)).astype(param.dtype)
@@ -120,7 +134,7 @@ def _apply(
 def _map(function: Callable[..., Any], params: Any, updates: Any, seed: jax.Array) -> Any:
     # Gaps are counted, so that the groups of `optax.partition` do not share noise.
     def is_gap(node: Any) -> bool:
-        return node is None or _is_masked(node)
+        return node is None or _is_masked(node) or is_packed(node)
 
     salts = iter(xla.salts(len(jax.tree.leaves(params, is_leaf=is_gap)), seed))
 
@@ -129,6 +143,15 @@ def _map(function: Callable[..., Any], params: Any, updates: Any, seed: jax.Arra
         return update if _is_masked(param) else function(param, update, noise)
 
     return jax.tree.map(seeded, params, updates, is_leaf=is_gap)
+
+
+def _shaped_like(param: Packed, update: Any) -> jax.Array:
+    if is_packed(update):
+        raise TypeError(
+            "`updates` holds packed tensors. Take the gradient at dosa.unpack(params), or use "
+            "dosa.value_and_step."
+        )
+    return jnp.broadcast_to(update, param.shape)
 
 
 def _is_masked(node: Any) -> bool:

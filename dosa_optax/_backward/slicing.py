@@ -50,6 +50,8 @@ def _input_axes(node: Node, axis: int, layers: int) -> Axes | None:
     def same(value: Value, at: int = axis) -> int | None:
         return at if value.shape[at : at + 1] == (shape[axis],) else None
 
+    if node.call and node.call.by_rows:
+        return list(map(same, node.inputs)) if axis < len(shape) - 1 else None
     if node.call:
         own = node.call.counts.own
         axes = [same(value) if k < own else None for k, value in enumerate(node.inputs)]
@@ -81,9 +83,9 @@ def result_axis(node: Node, known: dict[Value, int], layers: int) -> int | None:
 
 
 def is_cheap(node: Node) -> bool:
-    """Whether it only casts, moves or combines elements."""
+    """Whether it only casts, moves, unpacks or combines elements."""
     moves = node.name in ("broadcast_in_dim", "reshape", "transpose")
-    return (moves or node.name in _ELEMENT_WISE) and not node.channels
+    return (moves or node.name in _ELEMENT_WISE or node.unpacks) and not node.channels
 
 
 def is_total(node: Node, axis: int) -> bool:

@@ -10,6 +10,7 @@ from dosa_optax._backward.arguments import LossFn, Tree
 from dosa_optax._backward.backward_pass import Backward
 from dosa_optax._backward.graph import Graph, Scan, Value
 from dosa_optax._options import Stacked
+from dosa_optax._packed.trees import unpacked_shapes
 
 
 def find_stacked(loss_fn: LossFn, params: Tree, /, *args: Tree, **kwargs: Tree) -> Tree:
@@ -38,6 +39,7 @@ def find_stacked(loss_fn: LossFn, params: Tree, /, *args: Tree, **kwargs: Tree) 
       >>> dosa.find_stacked(loss, params, jnp.ones(8))
       {'head': False, 'layers': True}
     """
+    params = unpacked_shapes(params)
     arguments.require_arrays(params)
 
     def scanned(params: Tree, rest: Tree) -> dict[int, dict[int, int]]:

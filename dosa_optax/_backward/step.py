@@ -8,13 +8,14 @@ import optax
 from jax.typing import ArrayLike
 
 from dosa_optax import _checks
-from dosa_optax._backward import arguments, graph, microbatches
+from dosa_optax._backward import arguments, graph, microbatches, unpacking
 from dosa_optax._backward.arguments import LossFn, Tree
 from dosa_optax._backward.explanation import Explanation
 from dosa_optax._backward.microbatches import Arguments, Batch, Weigh
 from dosa_optax._backward.recipe import Outcome, Recipe, dosa_states
 from dosa_optax._backward.rewrite import NeedsOrdinaryStep, rewritten
 from dosa_optax._backward.schedule import Placement, Schedule
+from dosa_optax._packed.trees import has_packed, unpack, unpacked_shapes
 from dosa_optax._state.layout import UNMARKED
 from dosa_optax._state.trees import named_leaves
 
@@ -37,19 +38,24 @@ class Step(Recipe):
         """
 
         def place(params: Tree, state: Tree, given: Arguments) -> list[Placement]:
+            state = unpacking.state_for_weights(self.tx, params, state)
             return self._attempt(params, state, self.batch(params, given))[1].placements
 
-        return Explanation.of(params, arguments.while_tracing(place, params, state, (args, kwargs)))
+        placements = arguments.while_tracing(place, params, state, (args, kwargs))
+        return Explanation.of(unpacked_shapes(params), placements)
 
     def run(self, params: Tree, state: Tree, given: Arguments) -> tuple[Tree, Schedule]:
         """The step's results, and the schedule that it followed."""
-        batch = self.batch(params, given)
+        batch, state = (
+            self.batch(params, given),
+            unpacking.state_for_weights(self.tx, params, state),
+        )
         outcome, order = self._attempt(params, state, batch)
         if outcome is None:
             why = order.placements[0].why_whole
             warnings.warn(f"value_and_step takes the ordinary step: {why}.", stacklevel=3)
             outcome = self.ordinary(params, state, batch)
-        _warn_of_unmarked_stacks(params, order)
+        _warn_of_unmarked_stacks(unpacked_shapes(params), order)
         loss = outcome.loss
         if batch.stacks or self.weigh:
             loss = batch.mean(loss if batch.stacks else loss[None])
@@ -59,12 +65,17 @@ class Step(Recipe):
         def accepts(batch: Batch) -> bool:
             first = [stack[0] for stack in batch.stacks]
             try:
-                jax.eval_shape(lambda: self.gradients(batch, params, first))
+                jax.eval_shape(lambda: self.gradients(batch, unpack(params), first))
             except (TypeError, ValueError):
                 return False
             return True
 
         arguments.require_arrays(params)
+        if has_packed(params) and not self.stochastic_rounding:
+            raise ValueError(
+                "Packed weights would lose every small update without `stochastic_rounding`. "
+                "Leave that argument out."
+            )
         batch = microbatches.split(given, self.microbatches, accepts)
         return batch.weighed(self.weigh) if self.weigh else batch
 
@@ -83,7 +94,7 @@ class Step(Recipe):
                 raise NeedsOrdinaryStep("a rule chooses `alpha` from all the gradients")
             return rewritten(self, params, state, batch, self.offload)
         except NeedsOrdinaryStep as reason:
-            placements = [Placement(str(reason))] * len(jax.tree.leaves(params))
+            placements = [Placement(str(reason))] * len(jax.tree.leaves(unpacked_shapes(params)))
             return None, Schedule([], [], placements, set(), set())
 
 
@@ -104,6 +115,8 @@ def value_and_step(
     backward pass has finished with it. Give DOSA `stacked=find_stacked(...)`, and `jax.jit` the
     step with `donate_argnums=(0, 1)`. The state is that of `tx.init`, so a run may switch between
     this step and the ordinary one. What cannot be reordered takes the latter, with a warning.
+    The parameters may come from `pack`: the loss and `tx` then see ordinary arrays, of which only
+    one layer's exist at a time.
 
     Args:
       loss_fn: `(params, *args) -> loss`, as `jax.value_and_grad` takes it.

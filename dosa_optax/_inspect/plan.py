@@ -9,6 +9,7 @@ import jax
 from dosa_optax._alias import scale_by_dosa
 from dosa_optax._inspect.advice import optax_size, unmarked_stacks
 from dosa_optax._inspect.tables import format_table
+from dosa_optax._packed.trees import unpacked_shapes
 from dosa_optax._state.blueprint import total_bytes
 from dosa_optax._state.budget import ADAMW_BYTES, Budget, format_bytes
 from dosa_optax._state.hidden import hidden_tensors
@@ -108,6 +109,7 @@ def plan(params: Any, budget: str | float = "10%", **options: Any) -> Plan:
         raise TypeError(f"`plan` takes the arguments of scale_by_dosa, not {sorted(unknown)}.")
     if not jax.tree.leaves(params):
         raise ValueError("`params` holds no parameters to plan for.")
+    params = unpacked_shapes(params)
 
     def design(budget: str | float, **changes: Any) -> Stages:
         init = scale_by_dosa(budget, **(options | changes)).init

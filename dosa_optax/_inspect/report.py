@@ -11,6 +11,7 @@ import numpy as np
 from dosa_optax._inspect.advice import optax_size, unmarked_stacks
 from dosa_optax._inspect.norms import recorded_norms
 from dosa_optax._inspect.tables import format_table
+from dosa_optax._packed.trees import unpacked_shapes
 from dosa_optax._pool.tiers import MOMENTUM, TIERS, V
 from dosa_optax._state.budget import ADAMW_BYTES, format_bytes
 from dosa_optax._state.trees import named_leaves
@@ -158,7 +159,7 @@ def report(state: Any, params: Any = None, *, full: bool = False) -> Report:
       DOSA at step 0: 2.0 KiB of state, 0.4% of AdamW's 512.0 KiB.
       Exact: 0 tensors. Compressed: 1. There is no pool.
     """
-    found = find(state)
+    found, params = find(state), unpacked_shapes(params)
     values = jax.device_get(metrics(state))
     layouts = [stages.anchor.blueprint.layout for stages in found]
     rows = [row for stages in found for row in _holdings(stages) + _pinned(stages)]

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from dosa_optax import _checks
 from dosa_optax._options import KernelAxes, Mask, Pins, Sharding
+from dosa_optax._packed.trees import unpack
 from dosa_optax._paper import alpha_rules
 from dosa_optax._paper.blend import ANCHOR_SHARE
 from dosa_optax._paper.blended import Blend, blended
@@ -124,7 +125,7 @@ def scaling_parameters(wanted: bool, layout: Layout, params: Tree) -> list[jax.A
         raise ValueError(
             "`multiply_by_parameter_scale` needs the parameters. Pass them to `update`."
         )
-    return [*layout.gradient_leaves(params)] if wanted else [None] * len(layout.tensors)
+    return [*layout.gradient_leaves(unpack(params))] if wanted else [None] * len(layout.tensors)
 
 
 @functools.partial(jax.jit, static_argnames="finish", inline=True)

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from dosa_optax._packed.trees import unpack, unpacked_shapes
 from dosa_optax._step import hashing, xla
 from dosa_optax._step.layers import Tree
 from dosa_optax._step.numerics import narrow, straight_through
@@ -22,10 +23,13 @@ def summed_in_float32(
     """
     others = optax.chain(*rest)
 
+    def init(params: Tree) -> Tree:
+        return dosa.init(params), *others.init(unpacked_shapes(params))
+
     def update(grads: Tree, state: Tree, params: Tree = None, **extra: object) -> Tree:
         steps, own = dosa.update(grads, state[0], params, **extra)
         wide = jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, jnp.float32)), steps)
-        wide, later = others.update(wide, tuple(state[1:]), params, **extra)
+        wide, later = others.update(wide, tuple(state[1:]), unpack(params), **extra)
         if not any(x.dtype in SIXTEEN_BITS for x in jax.tree.leaves(steps)):
             return optax.tree.cast_like(wide, steps), (own, *later)
         seed = hashing.derive_seed(_UPDATES, *jax.tree.leaves(own[0].count))
@@ -39,4 +43,4 @@ def summed_in_float32(
 
         return jax.tree.map(rounded, wide, steps), (own, *later)
 
-    return optax.GradientTransformationExtraArgs(optax.chain(dosa, *rest).init, update)
+    return optax.GradientTransformationExtraArgs(init, update)

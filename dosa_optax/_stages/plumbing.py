@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from dosa_optax._packed.trees import codes_alone, unpacked_shapes
 from dosa_optax._stages.handoff import ADVICE, ORDER, UnfinishedDosaUpdate
 from dosa_optax._state import mirror, placement
 from dosa_optax._state.anchors import AnchorState
@@ -21,7 +22,8 @@ def initialiser(
 
     def init(params: Any) -> Any:
         if jax.tree.leaves(params):
-            return mirror.mirrored(placement.allocate(design(params), params), params)
+            blueprint, arrays = design(unpacked_shapes(params)), codes_alone(params)
+            return mirror.mirrored(placement.allocate(blueprint, arrays), arrays)
         # `optax.tree.map_params` calls `init` on a leafless tree, and needs a prefix of the state.
         if not like_params:
             return jnp.zeros((), jnp.int8)

@@ -40,12 +40,20 @@ class Operands(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Call:
-    """`why_whole` is the reason that `function` cannot take a single layer, if there is one."""
+    """A marked function.
+
+    Attributes:
+      why_whole: the reason that it cannot take a single layer, if there is one.
+      by_rows: it can take a part of any axis but the last, and not only of the first.
+      unpacks: its result is a packed tensor's values, which are cheaper to make than to keep.
+    """
 
     function: PerTensorFunction
     structure: Any
     results: list[Any]
-    why_whole: str | None
+    why_whole: str | None = None
+    by_rows: bool = False
+    unpacks: bool = False
 
     def __call__(self, layer: jax.Array | None, *leaves: Any) -> list[jax.Array]:
         return jax.tree.leaves(self.function(layer, *self.structure.unflatten(leaves)))
@@ -67,10 +75,21 @@ def is_marking() -> bool:
 
 def per_tensor(function: PerTensorFunction, operands: Operands, why_whole: str | None) -> Any:
     """`function(None, *operands)`."""
+    return _marked(function, operands, why_whole)
+
+
+def per_row(function: PerTensorFunction, operands: Operands, unpacks: bool = False) -> Tree:
+    """The same, for a function that treats each row along the last axis by itself."""
+    return _marked(function, operands, None, by_rows=True, unpacks=unpacks)
+
+
+def _marked(
+    function: PerTensorFunction, operands: Operands, why_whole: str | None, **kind: bool
+) -> Tree:
     if not is_marking():
         return function(None, *operands)
     leaves, structure = jax.tree.flatten(operands)
     whole = jax.make_jaxpr(lambda operands: function(None, *operands), return_shape=True)
     jaxpr, shapes = whole(operands)
-    call = Call(function, structure, jaxpr.out_avals, why_whole)
+    call = Call(function, structure, jaxpr.out_avals, why_whole, **kind)
     return jax.tree.unflatten(jax.tree.structure(shapes), per_tensor_p.bind(*leaves, call=call))

@@ -1,0 +1,190 @@
+"""Packed weights in a training step."""
+
+import functools
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from jax.sharding import AxisType, NamedSharding
+
+import dosa_optax as dosa
+from tests.backward.test_value_and_step import (
+    PARAMS,
+    SHAPES,
+    STACKED,
+    TOKENS,
+    optimizer,
+    scanned,
+    tied_loss,
+    train,
+    unrolled,
+)
+from tests.support import abstract, normal_tree, state_bytes
+
+WEIGHTS = normal_tree(SHAPES | {"embed": (80, 64)}, scale=0.2)
+PACKED = dosa.pack(WEIGHTS, 10)
+
+
+def ordinary(step):
+    def run(params, state, *args):
+        outcome = step.ordinary(params, state, step.batch(params, (args, {})))
+        return outcome.loss.mean(), outcome.params, outcome.state
+
+    return run
+
+
+def assert_alike(ours, theirs):
+    """A last bit in a sum can flip a rounding, so a few weights may differ."""
+    np.testing.assert_allclose(ours[0], theirs[0], rtol=1e-3)
+    for a, b in zip(*(jax.tree.leaves(dosa.unpack(x[1])) for x in (ours, theirs)), strict=True):
+        assert np.isclose(a, b, atol=2e-4).mean() > 0.98
+
+
+def chunked_loss(params, tokens):
+    x = scanned(params["embed"][tokens[:, :-1]], params["layers"])
+    return dosa.chunked_cross_entropy(x, params["embed"].T, tokens[:, 1:], chunk=32)
+
+
+def layers_second(params, tokens):
+    layers = params["layers"] | {"w": params["layers"]["w"].swapaxes(0, 1)}
+    return tied_loss(params | {"layers": layers}, tokens)
+
+
+@pytest.mark.parametrize(
+    ("loss", "bits", "options"),
+    [
+        (tied_loss, 8, {}),
+        (chunked_loss, 10, {"microbatches": 2}),
+        (jax.checkpoint(tied_loss), 12, {}),
+    ],
+)
+def test_a_stack_steps_a_layer_at_a_time_as_the_ordinary_step_would(loss, bits, options):
+    tx, packed = optimizer(weight_decay=0.5), dosa.pack(WEIGHTS, bits)
+    step, state = dosa.value_and_step(loss, tx, **options), tx.init(packed)
+    ours = train(step, packed, state, TOKENS[:3])
+    assert_alike(ours, train(ordinary(step), packed, state, TOKENS[:3]))
+    chex.assert_trees_all_equal_shapes_and_dtypes(ours[1], packed)
+    by_layer = [row.name for row in step.explain(packed, state, TOKENS[0]).rows if row.by_layer]
+    assert by_layer == ["layers/w"]
+
+
+def test_layers_may_lie_along_another_axis():
+    layers = WEIGHTS["layers"] | {"w": WEIGHTS["layers"]["w"].swapaxes(0, 1)}
+    packed, tx = dosa.pack(WEIGHTS | {"layers": layers}), optax.sgd(0.1)
+    step, state = dosa.value_and_step(layers_second, tx), tx.init(packed)
+    assert step.explain(packed, state, TOKENS[0]).rows[-1].by_layer
+    assert_alike(*(train(each, packed, state, TOKENS[:1]) for each in (step, ordinary(step))))
+
+
+def test_twelve_bits_follow_float32_in_a_hand_written_step():
+    tx = dosa.dosa(3e-3, stacked=STACKED, weight_decay=0.1, mask="*/w", momentum="int8", budget=0.3)
+
+    def by_hand(params, state, tokens):
+        loss, grads = jax.value_and_grad(tied_loss)(dosa.unpack(params), tokens)
+        updates, state = tx.update(grads, state, params)
+        return loss, dosa.apply_updates(params, updates, jax.random.key(state[0][0].count)), state
+
+    batches = [TOKENS[0]] * 8
+    ours, plain = (
+        train(by_hand, x, tx.init(x), batches) for x in (dosa.pack(WEIGHTS, 12), WEIGHTS)
+    )
+    assert plain[0][-1] < plain[0][0] / 2
+    np.testing.assert_allclose(ours[0], plain[0], rtol=0.02)
+
+
+@pytest.mark.parametrize("tx", [optax.adagrad(0.05), optax.adamw(0.01, mu_dtype="bfloat16")])
+def test_another_librarys_state_is_made_for_the_weights(tx):
+    step = jax.jit(dosa.value_and_step(tied_loss, tx))
+    states = tx.init(PACKED), tx.init(WEIGHTS)
+    ours, theirs = (train(step, PACKED, state, TOKENS[:2]) for state in states)
+    chex.assert_trees_all_equal_structs(ours[2], states[1])
+    assert_alike(ours, theirs)
+
+
+@pytest.mark.parametrize("labels", ["a tree", "a function"])
+def test_a_frozen_tensor_keeps_every_bit_and_is_never_rewritten(labels):
+    def label(params):
+        return jax.tree.map(lambda x: "frozen" if x.ndim == 3 else "free", params)
+
+    groups = {"frozen": optax.set_to_zero(), "free": dosa.dosa(0.01)}
+    tx = optax.partition(groups, label(WEIGHTS) if labels == "a tree" else label)
+    step, state = dosa.value_and_step(tied_loss, optax.chain(tx, optax.scale(2))), tx.init(PACKED)
+    state = state, optax.EmptyState()
+    new = train(step, PACKED, state, TOKENS[:2])[1]
+    chex.assert_trees_all_equal(new["layers"]["w"], PACKED["layers"]["w"])
+    assert np.mean(new["embed"].codes != PACKED["embed"].codes) > 0.5
+    text = jax.jit(step).lower(PACKED, state, TOKENS[0]).as_text()
+    assert "80x64xi16" in text
+    assert "64x64xi16" not in text
+
+
+def test_an_nnx_model_trains():
+    graph, params = nnx.split(nnx.Linear(64, 64, rngs=nnx.Rngs(0)))
+    tx, packed = dosa.dosa(0.01), dosa.pack(params)
+    step = dosa.value_and_step(lambda p, x: jnp.mean(nnx.merge(graph, p)(x) ** 2), tx)
+    losses, new, _ = train(step, packed, tx.init(packed), [PARAMS["embed"]] * 8)
+    assert losses[-1] < losses[0] / 2
+    chex.assert_trees_all_equal_structs(new, packed)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_packed_weights_are_sharded_as_their_parameters_are(kind):
+    def loss(params, x):
+        return jnp.mean(jax.lax.map(lambda w: jnp.tanh(x @ w).sum(0), params["w"]) ** 2)
+
+    weights, tx = normal_tree({"w": (2, 64, 256)}, scale=0.1), dosa.dosa(0.01, stacked=True)
+    step, batches = dosa.value_and_step(loss, tx), [np.asarray(PARAMS["embed"])] * 2
+    alone = train(step, dosa.pack(weights), tx.init(weights), batches)
+    mesh = jax.make_mesh((4,), ("x",), (kind,))
+    sharding = NamedSharding(mesh, jax.P(None, None, "x"))
+    with jax.set_mesh(mesh):
+        packed = dosa.pack(jax.device_put(weights, sharding))
+        ours = train(step, packed, tx.init(packed), batches)
+        for x in jax.tree.leaves((packed, ours[1], dosa.unpack(packed), ours[2][0][3].mu)):
+            assert x.sharding.is_equivalent_to(sharding, 3)
+        few_groups = dosa.pack(jax.device_put(PARAMS["layers"]["w"], sharding))
+        assert few_groups.scales.is_fully_replicated
+        assert dosa.unpack(few_groups).sharding.is_equivalent_to(sharding, 3)
+    assert_alike(jax.device_get(ours), alone)
+
+
+def test_the_inspectors_describe_the_weights_and_not_their_arrays():
+    tx = optimizer()
+    assert dosa.plan(PACKED, stacked=STACKED) == dosa.plan(WEIGHTS, stacked=STACKED)
+    assert dosa.report(tx.init(PACKED), PACKED) == dosa.report(tx.init(WEIGHTS), WEIGHTS)
+    assert dosa.find_stacked(tied_loss, PACKED, TOKENS[0])["layers"]["w"] is True
+
+
+def test_misuse_is_named():
+    with pytest.raises(ValueError, match="without `stochastic_rounding`"):
+        dosa.value_and_step(tied_loss, optax.sgd(1), stochastic_rounding=False)(PACKED, (), TOKENS)
+    with pytest.raises(TypeError, match=r"gradient at dosa\.unpack"):
+        dosa.apply_updates(PACKED, PACKED, jax.random.key(0))
+    with pytest.raises(TypeError, match="cannot round packed"):
+        dosa.stochastic_round().update(WEIGHTS, dosa.stochastic_round().init(PACKED), PACKED)
+
+
+@pytest.mark.optimized
+def test_the_model_is_never_unpacked_whole():
+    shapes = abstract({"embed": (64, 256), "layers": {"w": (48, 256, 256), "b": (48, 256)}})
+    packed = jax.eval_shape(dosa.pack, shapes)
+    peaks = dosa.peak_memory(tied_loss, packed, TOKENS[0][:1], budget=0.0)
+    assert peaks.dosa.weights == state_bytes(packed)
+    assert peaks.dosa.gradients + peaks.dosa.activations < state_bytes(shapes) / 5
+    assert peaks.adamw.weights == state_bytes(shapes)
+
+
+def test_unrolled_layers_are_unpacked_again_for_the_backward_pass():
+    layers = [{"w": w, "b": b} for w, b in zip(*map(WEIGHTS["layers"].get, "wb"), strict=True)]
+    packed, tx = dosa.pack(WEIGHTS | {"layers": layers}), optax.adam(0.01)
+    step = dosa.value_and_step(functools.partial(tied_loss, through=unrolled), tx)
+    state = tx.init(dosa.unpack(packed))
+    assert_alike(*(train(each, packed, state, TOKENS[:2]) for each in (step, ordinary(step))))
+    equations = jax.make_jaxpr(step)(packed, state, TOKENS[0]).eqns
+    products = [x for x in equations if x.primitive.name == "dot_general"]
+    weights = [x for each in products for x in each.invars if x.aval.shape == (64, 64)]
+    assert len(set(weights)) == len(weights) == 2 * len(layers)
