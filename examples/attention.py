@@ -36,7 +36,7 @@ def in_blocks(query: jax.Array, key: jax.Array, value: jax.Array, window: ArrayL
         behind = own[:, None] - positions[None]
         key, value = (each.astype(query.dtype) for each in wide)
         visible = (behind >= 0) & (behind < window)
-        return jax.nn.dot_product_attention(queries, key, value, mask=visible[None, None])
+        return _attended(queries, key, value, visible)
 
     count = -(-len(positions) // QUERY_BLOCK)
     size = -(-len(positions) // count)
@@ -46,6 +46,15 @@ def in_blocks(query: jax.Array, key: jax.Array, value: jax.Array, window: ArrayL
     blocks = padded.reshape(len(query), count, size, *query.shape[2:]).swapaxes(0, 1)
     attended = jax.lax.map(lambda block: attend(*block), (blocks, own))
     return attended.swapaxes(0, 1).reshape(padded.shape)[:, : len(positions)]
+
+
+def _attended(query: jax.Array, key: jax.Array, value: jax.Array, visible: jax.Array) -> jax.Array:
+    """`jax.nn.dot_product_attention`, which on bfloat16 does not compile for a T4."""
+    grouped = query.reshape(*query.shape[:2], key.shape[2], -1, query.shape[3])
+    scores = jnp.einsum("bqkgw,btkw->bkgqt", grouped, key, preferred_element_type=jnp.float32)
+    scores = jnp.where(visible[None, None, None], scores * query.shape[3] ** -0.5, -jnp.inf)
+    weights = jax.nn.softmax(scores).astype(value.dtype)
+    return jnp.einsum("bkgqt,btkw->bqkgw", weights, value).reshape(query.shape)
 
 
 def _padded(x: jax.Array, tokens: int) -> jax.Array:

@@ -43,6 +43,8 @@ def _values(packed: Packed, dtype: jnp.dtype) -> jax.Array:
 @jax.jit
 def _added(packed: Packed, update: jax.Array, dither: jax.Array) -> Packed:
     highest = 127 * 2 ** (packed.bits - 8)
+    # Two passes read the update. XLA would store it in float32, ahead of its last cast.
+    update = jax.lax.optimization_barrier(update)
     exact = _values(packed, jnp.dtype("float32")) + update.astype(jnp.float32)
     scales = _next_scales(packed.scales, _largest_in_groups(exact), highest)
     packed, update, scales = xla.read_again((packed, update, scales), scales)

@@ -25,6 +25,8 @@ from dosa_optax._step.matrix import Matrix
 from dosa_optax._step.numerics import mix, ratio
 from dosa_optax._step.scalars import Scalars
 
+_TOO_LARGE_TO_KEEP = 2**28
+
 
 class Table(NamedTuple):
     """What the pool's tensors read in one update. Only the first differs between them.
@@ -76,6 +78,10 @@ class Paging:
         # Reverse mode cannot enter a loop of unknown length.
         still, scalars, table, pool = jax.lax.stop_gradient((direction, scalars, table, pool))
         probes = self.sample(layer, table, still.source)
+        if still.source.grad.size > _TOO_LARGE_TO_KEEP:
+            # XLA would put the probes off, to share a launch, and keep the gradient until then.
+            probes, direction = jax.lax.optimization_barrier((probes, direction))
+            still = jax.lax.stop_gradient(direction)
         whole, (own, table) = table.first_tile.astype(jnp.uint32), self._at(layer, table)
         progress = Progress(pool, still.mean_square, jnp.zeros_like(still.mean_square))
         for tier in own.tiers:
