@@ -7,6 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import DTypeLike
 
 _INIT = nn.initializers.normal(0.02)
 
@@ -25,6 +26,8 @@ class GPTConfig:
     norm_epsilon: float = 1e-5
     mlp_width: int | None = None
     """None is four times the width."""
+    dtype: DTypeLike | None = None
+    """That of the matrix products. None is the parameters'."""
 
     def __post_init__(self) -> None:
         if self.width % self.heads:
@@ -37,7 +40,9 @@ GPT2_MEDIUM = GPTConfig(width=1024, depth=24, heads=16)
 
 
 def _dense(config: GPTConfig, features: int, name: str) -> nn.Dense:
-    return nn.Dense(features, use_bias=config.use_bias, kernel_init=_INIT, name=name)
+    return nn.Dense(
+        features, use_bias=config.use_bias, dtype=config.dtype, kernel_init=_INIT, name=name
+    )
 
 
 def _norm(config: GPTConfig, name: str) -> nn.LayerNorm:
@@ -78,7 +83,7 @@ class GPT(nn.Module):
         x = _norm(config, "final_norm")(x)
         if config.tie_head:
             return embedding.attend(x)
-        return nn.Dense(config.vocabulary, use_bias=False, kernel_init=_INIT, name="head")(x)
+        return _dense(dataclasses.replace(config, use_bias=False), config.vocabulary, "head")(x)
 
 
 def init_params(config: GPTConfig, key: jax.Array) -> Any:
@@ -92,5 +97,5 @@ def param_shapes(config: GPTConfig) -> Any:
 
 def next_token_loss(config: GPTConfig, params: Any, windows: jax.Array) -> jax.Array:
     """Mean cross-entropy, in nats, of each window's tokens after its first."""
-    logits = jnp.asarray(GPT(config).apply({"params": params}, windows[:, :-1]))
+    logits = jnp.asarray(GPT(config).apply({"params": params}, windows[:, :-1]), jnp.float32)
     return optax.softmax_cross_entropy_with_integer_labels(logits, windows[:, 1:]).mean()

@@ -48,15 +48,17 @@ class GaLoreState(NamedTuple):
     adam: Any
 
 
-def _scale_by_galore(rank: int, projected: Any, scale: float) -> optax.GradientTransformation:
+def scale_by_galore(
+    rank: int, projected: Any, scale: float, b2: Any = 0.999, gap: int = _GALORE_GAP
+) -> optax.GradientTransformation:
     """Adam's moments in a subspace of each `projected` matrix's shorter side.
 
     That is the side of Zhao et al. (arXiv 2403.03507). `optax.contrib.galore` takes the longer.
     """
-    adam = optax.scale_by_adam()
+    adam = optax.scale_by_adam(b2=b2)
 
     def tall(x: jax.Array, like: jax.Array) -> jax.Array:
-        return x if like.shape[0] >= like.shape[1] else x.T
+        return x if like.shape[-2] >= like.shape[-1] else x.mT
 
     def where_projected(function: Callable[..., Any], first: Any, *rest: Any) -> Any:
         return jax.tree.map(
@@ -71,22 +73,24 @@ def _scale_by_galore(rank: int, projected: Any, scale: float) -> optax.GradientT
 
     def init(params: Any) -> GaLoreState:
         def empty(chosen: bool, x: jax.Array) -> jax.Array:
-            return jnp.zeros((min(x.shape), min(rank, *x.shape)) if chosen else (1,))
+            side = min(x.shape[-2:])
+            return jnp.zeros((*x.shape[:-2], side, min(rank, side)) if chosen else (1,))
 
         projectors = jax.tree.map(empty, projected, params)
         return GaLoreState(projectors, adam.init(down(params, projectors)))
 
     def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, GaLoreState]:
         def renewed(old: jax.Array, g: jax.Array) -> jax.Array:
-            return jnp.linalg.svd(tall(g, g), full_matrices=False)[2][:rank].T
+            # The leading right singular vectors. A GPU's SVD takes many times as long.
+            return jnp.linalg.eigh(tall(g, g).mT @ tall(g, g))[1][..., ::-1][..., :rank]
 
         projectors = jax.lax.cond(
-            state.adam.count % _GALORE_GAP == 0,
+            state.adam.count % gap == 0,
             lambda: where_projected(renewed, state.projectors, grads),
             lambda: state.projectors,
         )
         steps, moments = adam.update(down(grads, projectors), state.adam)
-        steps = where_projected(lambda s, p, g: scale * tall(s @ p.T, g), steps, projectors, grads)
+        steps = where_projected(lambda s, p, g: scale * tall(s @ p.mT, g), steps, projectors, grads)
         return steps, GaLoreState(projectors, moments)
 
     return optax.GradientTransformation(init, update)
@@ -112,7 +116,7 @@ def galore(workload: Workload, share: float | None = None, longer_side: bool = F
                 }
                 return optax.contrib.galore(rate, rank=rank, **options)
             return optax.chain(
-                _scale_by_galore(rank, projected, 0.25 if share is None else 1.0),
+                scale_by_galore(rank, projected, 0.25 if share is None else 1.0),
                 optax.add_decayed_weights(WEIGHT_DECAY),
                 optax.scale_by_learning_rate(rate),
             )

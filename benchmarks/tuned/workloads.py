@@ -1,0 +1,213 @@
+"""The models, their data and their lengths."""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from benchmarks.quality.models import MLP, ViT
+from examples import attention, gpt, images, llama, llama_weights, text
+from examples.cli import InputError
+
+Tree = Any
+CONTEXT, HELDOUT_TOKENS = 128, 65_536
+
+
+@dataclasses.dataclass(frozen=True)
+class Data:
+    corpus: Path | None = None
+    """For lm and lm-50m: the file that `python -m benchmarks.tuned.tokens corpus` wrote."""
+    finetune_tokens: Path | None = None
+    """For finetune: the file that `python -m benchmarks.tuned.tokens finetune` wrote."""
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """For finetune: a name on the Hugging Face Hub, or a folder."""
+    arrays: Path | None = None
+    """For vit: a folder with CIFAR-100 as train.npz and test.npz."""
+    ratings: Path | None = None
+    """For recommender: MovieLens's ratings.csv, whose first columns are the user and the film."""
+
+    def path(self, name: str) -> Path:
+        if (path := getattr(self, name)) is None or not path.exists():
+            raise InputError(f"This workload needs an existing --{name.replace('_', '-')}.")
+        return path
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """`train` and each of `heldout` are trees of arrays with an example to a row.
+
+    Attributes:
+      init: `(key, pretrained) -> params`.
+      heldout: by name. The search reads the one named "loss".
+      decay: the search's first `Setting.decay`.
+      search_steps: the length of the runs that choose all but the rate. At 0 there are none.
+      points: how often a run of full length takes the held-out loss.
+    """
+
+    init: Callable[[jax.Array, Tree], Tree]
+    loss: Callable[[Tree, Tree], jax.Array]
+    train: Tree
+    heldout: dict[str, Tree]
+    batch_size: int
+    steps: int
+    search_steps: int
+    rate: float
+    decay: float
+    points: int = 5
+    pretrained: Tree = None
+    stacked: Tree = None
+    augment: Callable[[Tree, jax.Array], Tree] = lambda batch, key: batch
+
+    @functools.cached_property
+    def shapes(self) -> Tree:
+        return jax.eval_shape(self.init, jax.random.key(0), self.pretrained)
+
+    @functools.cached_property
+    def setup(self) -> str:
+        """A digest of the data and the shapes, so that unlike runs are never compared."""
+        shapes = [leaf.shape for leaf in jax.tree.leaves(self.shapes)]
+        digest = hashlib.sha256(repr((shapes, self.batch_size)).encode())
+        for array in jax.tree.leaves((self.train, self.heldout)):
+            digest.update(array.tobytes())
+        return digest.hexdigest()[:8]
+
+
+def _windows(path: Path, heldout_tokens: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    with np.load(path) as file:
+        rows = {name: text.windows(np.int32(file[name]), CONTEXT, str(path)) for name in file}
+    train, rows["loss"] = rows.pop("train"), rows.pop("heldout")
+    return train, {k: text.spread_evenly(x, heldout_tokens // CONTEXT) for k, x in rows.items()}
+
+
+def _lm(data: Data, width: int, depth: int, **settings: Any) -> Workload:
+    train, heldout = _windows(data.path("corpus"), HELDOUT_TOKENS)
+    if len(train) < settings["batch_size"] * settings["steps"]:
+        raise InputError("--corpus is too small: a run would see some of it twice. Add more text.")
+    sizes = int(train.max()) + 1, CONTEXT, width, depth, width // 64
+    config = gpt.GPTConfig(*sizes, tie_head=False, use_bias=False, dtype=jnp.bfloat16)
+    loss = functools.partial(gpt.next_token_loss, config)
+    return Workload(lambda key, _: gpt.init_params(config, key), loss, train, heldout, **settings)
+
+
+def lm(data: Data) -> Workload:
+    return _lm(
+        data,
+        256,
+        4,
+        batch_size=16,
+        steps=10_000,
+        search_steps=2000,
+        rate=0.002,
+        decay=2.0,
+        points=20,
+    )
+
+
+def lm_50m(data: Data) -> Workload:
+    return _lm(data, 768, 6, batch_size=32, steps=1500, search_steps=0, rate=0.001, decay=0.5)
+
+
+def finetune(data: Data) -> Workload:
+    """The seed sets only the order of the data. Whatever holds the weights, products are 16-bit."""
+    train, heldout = _windows(data.path("finetune_tokens"), HELDOUT_TOKENS // 4)
+    folder = llama_weights.find_model(data.model)
+    config = llama_weights.load_config(folder)
+    fused = attention.has_fused_kernel(jax.devices()[0], jnp.bfloat16, config.head_width)
+    config = dataclasses.replace(config, fused_attention=fused)
+    return Workload(
+        lambda key, pretrained: optax.tree.cast(pretrained, jnp.float32),
+        lambda params, x: llama.next_token_loss(config, optax.tree.cast(params, jnp.bfloat16), x),
+        train,
+        heldout,
+        batch_size=8,
+        steps=300,
+        search_steps=0,
+        rate=2e-4,
+        decay=0.0,
+        points=2,
+        pretrained=llama_weights.load_params(folder, config, jnp.bfloat16),
+        stacked=llama.stacked,
+    )
+
+
+def _classifier(model: nn.Module, train: Tree, heldout: Tree, **settings: Any) -> Workload:
+    def loss(params: Tree, batch: Tree) -> jax.Array:
+        logits = jnp.asarray(model.apply({"params": params}, batch[0]))
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch[1]).mean()
+
+    def init(key: jax.Array, _: None) -> Tree:
+        return model.init(key, train[0][:1])["params"]
+
+    return Workload(init, loss, train, {"loss": heldout}, **settings)
+
+
+def vit(data: Data) -> Workload:
+    def read(split: str) -> Tree:
+        pixels, labels = images.read_arrays(data.path("arrays") / f"{split}.npz", "--arrays")
+        return np.asarray(images.normalize(jnp.asarray(pixels))), labels
+
+    return _classifier(
+        ViT(100),
+        read("train"),
+        read("test"),
+        batch_size=64,
+        steps=1000,
+        search_steps=1000,
+        rate=0.004,
+        decay=0.5,
+        augment=lambda batch, key: (images.augment(batch[0], key), batch[1]),
+    )
+
+
+class Recommender(nn.Module):
+    """From a user and the last films that they rated to the next, through one table for both."""
+
+    rows: int
+    films: int
+
+    @nn.compact
+    def __call__(self, ids: jax.Array) -> jax.Array:
+        return MLP((128,), self.films, name="tower")(nn.Embed(self.rows, 64, name="embed")(ids))
+
+
+def recommender(data: Data) -> Workload:
+    """Only the 2,000 commonest films count, and a random tenth of the examples is held out."""
+    users, films, times = np.loadtxt(
+        data.path("ratings"), int, delimiter=",", skiprows=1, usecols=(0, 1, 3)
+    ).T
+    common = np.isin(films, np.argsort(-np.bincount(films), stable=True)[:2000])
+    order = np.lexsort((times[common], users[common]))
+    users, films = (np.unique(x[common][order], return_inverse=True)[1] for x in (users, films))
+    count, (users, films) = (
+        films.max() + 1,
+        (np.lib.stride_tricks.sliding_window_view(x, 4) for x in (users, films)),
+    )
+    rows = np.c_[users[:, 0] + count, films][users[:, 0] == users[:, -1]].astype(np.int32)
+    heldout, train = np.split(np.random.default_rng(0).permutation(rows), [len(rows) // 10])
+    return _classifier(
+        Recommender(int(rows.max()) + 1, int(count)),
+        (train[:, :-1], train[:, -1]),
+        (heldout[:, :-1], heldout[:, -1]),
+        batch_size=128,
+        steps=1500,
+        search_steps=1500,
+        rate=0.004,
+        decay=2.0,
+    )
+
+
+WORKLOADS = {
+    "lm": lm,
+    "lm-50m": lm_50m,
+    "finetune": finetune,
+    "vit": vit,
+    "recommender": recommender,
+}
