@@ -3,6 +3,7 @@
 from dosa_optax import _saved, diagnostics, plots, theory  # noqa: F401
 from dosa_optax._alias import dosa, scale_by_dosa
 from dosa_optax._backward.cross_entropy import chunked_cross_entropy
+from dosa_optax._backward.forward import unpacking
 from dosa_optax._backward.peak import peak_memory
 from dosa_optax._backward.rounding import apply_updates, stochastic_round
 from dosa_optax._backward.stacks import find_stacked
@@ -60,6 +61,7 @@ __all__ = [
     "stochastic_round",
     "theory",
     "unpack",
+    "unpacking",
     "value_and_step",
     "with_norms",
 ]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+import dosa_optax as dosa
 from examples import llama, loop
 
 
@@ -29,6 +30,7 @@ class Rows(NamedTuple):
 def llama_task(
     config: llama.LlamaConfig, train: Rows, heldout: Rows, microbatches: int
 ) -> loop.Task:
+    @dosa.unpacking
     def evaluate(params: llama.Params, model_state: None, rows: Rows) -> dict[str, jax.Array]:
         return {"loss": llama.next_token_loss(config, params, rows.tokens, rows.labelled)}
 

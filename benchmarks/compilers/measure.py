@@ -19,6 +19,7 @@ from jax.sharding import Mesh, NamedSharding
 import dosa_optax as dosa
 from benchmarks.compilers import hlo, time_model
 from benchmarks.compilers.models import AXIS, DEVICES
+from benchmarks.harness.training import parameter_count
 from dosa_optax._backward.accelerators import Target, devices
 from dosa_optax._pool.design import SelectState
 
@@ -73,7 +74,7 @@ def measure(
             {"xla_dump_to": dump} if model_time else None
         )
         seconds, text = time.perf_counter() - start, compiled.as_text() or ""
-        module, parameters = hlo.Module(text), optax.tree.size(shapes) / mesh.size
+        module, parameters = hlo.Module(text), parameter_count(shapes) / mesh.size
         kernels = list(module.launches(full_pool(state), without=f"/{_BACKWARD}/"))
         times = time_model.kernel_times(kernels, Path(dump)) if model_time else []
     memory: Any = compiled.memory_analysis()

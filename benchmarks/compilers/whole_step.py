@@ -6,13 +6,13 @@ python -m benchmarks.compilers.whole_step --model 7b --target h100
 import time
 
 import jax
-import optax
 import tyro
 
 import dosa_optax as dosa
 from benchmarks.compilers import hlo
 from benchmarks.compilers.measure import full_pool
 from benchmarks.harness.tables import markdown
+from benchmarks.harness.training import parameter_count
 from benchmarks.whole_step import KINDS, Kind, Model, Step, make_step
 from dosa_optax._backward.accelerators import Target, devices, one_device
 
@@ -26,7 +26,7 @@ def cost(step: Step, target: Target) -> dict[str, float]:
     seconds, memory = time.perf_counter() - start, compiled.memory_analysis()
     peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes
     kernels = list(hlo.Module(compiled.as_text()).launches(full_pool(state)))
-    parameters = optax.tree.size(jax.eval_shape(dosa.unpack, step.shapes[0]))
+    parameters = parameter_count(jax.eval_shape(dosa.unpack, step.shapes[0]))
     return {
         "peak, GiB": peak / 2**30,
         "peak, B/p": peak / parameters,

@@ -8,6 +8,7 @@ import tyro
 
 from benchmarks.harness.records import Records
 from benchmarks.paper.options import RESULTS
+from benchmarks.tuned import summary
 from benchmarks.tuned.contenders import CONTENDERS
 from benchmarks.tuned.search import SEEDS, compete
 from benchmarks.tuned.workloads import WORKLOADS, Data
@@ -41,8 +42,34 @@ def run(
         compete(loaded, name, records, 1 if jax.default_backend() == "cpu" else len(SEEDS))
 
 
+def summarize(
+    workloads: tuple[str, ...] = tuple(WORKLOADS),
+    optimizers: tuple[str, ...] = tuple(CONTENDERS),
+    results: Path = RESULTS,
+    plot: Path | None = None,
+) -> None:
+    """Prints a Markdown table for each workload that has finished runs.
+
+    Args:
+        workloads: Names from workloads.py.
+        optimizers: Names from contenders.py.
+        results: The folder of recorded runs.
+        plot: An image file to draw the first workload's curves in.
+    """
+    found = {}
+    for workload in workloads:
+        done = summary.finished(Records(results / f"tuned-{workload}.jsonl").matching())
+        if chosen := {name: done[name] for name in optimizers if name in done}:
+            found[workload] = chosen
+            print(f"### {workload}\n\n{summary.table(chosen)}\n")
+    if not found:
+        raise InputError(f"{results} holds no such runs. Make some with the run command.")
+    if plot is not None:
+        summary.plot(next(iter(found.values())), plot)
+
+
 if __name__ == "__main__":
     try:
-        tyro.extras.subcommand_cli_from_dict({"run": run, "summary": run})
+        tyro.extras.subcommand_cli_from_dict({"run": run, "summary": summarize})
     except InputError as error:
         sys.exit(f"error: {error}")

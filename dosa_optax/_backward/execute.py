@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from dosa_optax._backward import slicing, unpacking
+from dosa_optax._backward import packed_weights, slicing
 from dosa_optax._backward.backward_pass import Backward, Loop
 from dosa_optax._backward.graph import Node, Scan, Value
 from dosa_optax._backward.microbatches import Batch
@@ -138,10 +138,15 @@ class Execution:
         """A scan reads views of stacks a layer at a time, so that they are never stored."""
         if self.backward.unpacked.intersection(node.outputs):
             return node.run(list(map(read, node.inputs)))
-        afresh = functools.partial(unpacking.afresh, unpacked=self.backward.unpacked, read=read)
+        afresh = functools.partial(
+            packed_weights.afresh, unpacked=self.backward.unpacked, read=read
+        )
         if node.name != "scan":
             return node.run(afresh(node.inputs))
-        scan, by_part = Scan.of(node), unpacking.sliced_constants(node) & self.backward.unpacked
+        scan, by_part = (
+            Scan.of(node),
+            packed_weights.sliced_constants(node) & self.backward.unpacked,
+        )
         constants, carries, stacks = scan.inputs(node.inputs)
         if not by_part and not any(x.node and self._is_view(x) for x in stacks):
             return node.run(afresh(node.inputs))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 
 import jax
 
-from dosa_optax._backward import clipping, graph, jaxprs, microbatches, unpacking
+from dosa_optax._backward import clipping, graph, jaxprs, microbatches, packed_weights
 from dosa_optax._backward.arguments import Tree
 from dosa_optax._backward.backward_pass import Backward
 from dosa_optax._backward.execute import Execution
@@ -56,7 +56,7 @@ def rewritten(
     updates, new_state = update(whole, jax.tree.unflatten(treedef, leaves), state, params)
     if recipe.max_norm is not None:
         new_state = whole.add(clipping.with_norm, new_state, norm)
-    updates = unpacking.without_frozen(stored, updates)
+    updates = packed_weights.without_frozen(stored, updates)
     with layers.marking():
         stepped = whole.add(recipe.apply, stored, updates, state, loss)
 

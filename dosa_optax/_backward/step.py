@@ -8,7 +8,7 @@ import optax
 from jax.typing import ArrayLike
 
 from dosa_optax import _checks
-from dosa_optax._backward import arguments, graph, microbatches, unpacking
+from dosa_optax._backward import arguments, graph, microbatches, packed_weights
 from dosa_optax._backward.arguments import LossFn, Tree
 from dosa_optax._backward.explanation import Explanation
 from dosa_optax._backward.microbatches import Arguments, Batch, Weigh
@@ -38,7 +38,7 @@ class Step(Recipe):
         """
 
         def place(params: Tree, state: Tree, given: Arguments) -> list[Placement]:
-            state = unpacking.state_for_weights(self.tx, params, state)
+            state = packed_weights.state_for_weights(self.tx, params, state)
             return self._attempt(params, state, self.batch(params, given))[1].placements
 
         placements = arguments.while_tracing(place, params, state, (args, kwargs))
@@ -48,7 +48,7 @@ class Step(Recipe):
         """The step's results, and the schedule that it followed."""
         batch, state = (
             self.batch(params, given),
-            unpacking.state_for_weights(self.tx, params, state),
+            packed_weights.state_for_weights(self.tx, params, state),
         )
         outcome, order = self._attempt(params, state, batch)
         if outcome is None:

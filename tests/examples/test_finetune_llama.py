@@ -1,15 +1,20 @@
+import contextlib
 import dataclasses
 import json
 import re
 from pathlib import Path
 
+import chex
 import jax
 import jax.numpy as jnp
+import nbclient
+import nbformat
 import numpy as np
 import optax
 import pytest
 import safetensors.numpy
 
+import dosa_optax as dosa
 from examples import (
     chat_tokens,
     checkpoints,
@@ -221,3 +226,52 @@ def test_pretrained_logits_are_those_of_transformers():
     # From `transformers` 5.27.1, in float32.
     assert logits.argmax(-1).tolist() == [198, 282, 260, 28, 7042]
     np.testing.assert_allclose(logits.max(-1), [23.201, 20.431, 11.346, 25.51, 15.965], atol=2e-3)
+
+
+def test_packed_weights_learn_resume_and_export_as_ordinary_ones(chat_options):
+    options = dataclasses.replace(chat_options, weight_bits=10)
+    results = finetune_llama.main(options)
+    assert results["heldout"]["loss"] < results["heldout_before"]["loss"] / 4
+    assert finetune_llama.main(options) == results
+    with pytest.raises(InputError, match="--weight-bits 10, not 8"):
+        finetune_llama.main(dataclasses.replace(options, weight_bits=8))
+    with pytest.raises(InputError, match="--weight-bits needs --optimizer dosa"):
+        dataclasses.replace(options, optimizer="adamw")
+
+    export = options.output / "export"
+    config = llama_weights.load_config(export)
+    params = llama_weights.load_params(export, config, "bfloat16")
+    heldout = finetune_llama.read_chats(options, None)(export)[1]
+    loss = jax.jit(llama.next_token_loss, static_argnums=0)(config, params, *heldout)
+    assert loss == pytest.approx(results["heldout"]["loss"], rel=2e-3)
+
+
+def test_loading_packs_one_stored_tensor_at_a_time(folder, monkeypatch):
+    config, pack, seen = llama_weights.load_config(folder), dosa.pack, []
+    expected = pack(llama_weights.load_params(folder, config, "bfloat16"), 12)
+
+    def watched(weights, bits):
+        seen.extend([weights.ndim] * isinstance(weights, np.ndarray))
+        return pack(weights, bits)
+
+    monkeypatch.setattr(dosa, "pack", watched)
+    chex.assert_trees_all_equal(llama_weights.load_params(folder, config, "bfloat16", 12), expected)
+    assert max(seen) == 2
+
+
+@pytest.mark.slow
+def test_the_notebook_exports_a_tiny_model(folder, monkeypatch):
+    tiny_chat.save_tokenizer(folder)
+    monkeypatch.setenv("DOSA_NOTEBOOK_MODEL", str(folder))
+    monkeypatch.setenv("DOSA_NOTEBOOK_STEPS", "4")
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+    root = Path(__file__).parents[2]
+    notebook = nbformat.read(root / "notebooks" / "finetune.ipynb", as_version=4)
+    with pytest.raises(RuntimeError, match="Set CHECKOUT"), contextlib.chdir(folder):
+        exec(notebook.cells[2].source, {})
+    notebook.cells[2].source = notebook.cells[2].source.replace('Path(".")', f"Path({str(root)!r})")
+    nbclient.execute(notebook, cwd=folder, timeout=300)
+    assert "model.safetensors" in notebook.cells[-1].outputs[0].text
+    assert (
+        json.loads((folder / "run" / "results.json").read_text())["settings"]["weight_bits"] == 10
+    )

@@ -19,11 +19,11 @@ def remedies(memory_gib, optimizer="dosa", dtype="bfloat16", microbatches=8):
 
 
 def test_a_refusal_lists_only_the_changes_that_can_help():
-    last = ["--context or", "--model"]
+    last = ["--context or", "--weight-bits 10", "--model"]
     assert remedies(21) == ["--budget 3072MiB", *last]
     assert remedies(17, microbatches=2) == ["--microbatches 8", "--budget", *last]
-    assert remedies(14, dtype="float32") == ["--dtype bfloat16", "--model"]
-    assert remedies(21, optimizer="adamw") == ["--optimizer dosa", "--model"]
+    assert remedies(14, dtype="float32") == ["--dtype bfloat16", *last[1:]]
+    assert remedies(21, optimizer="adamw") == ["--optimizer dosa", *last[1:]]
 
 
 def test_the_limit_is_the_devices_unless_one_is_named(monkeypatch, capsys):

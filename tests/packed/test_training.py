@@ -176,6 +176,17 @@ def test_the_model_is_never_unpacked_whole():
     assert peaks.dosa.weights == state_bytes(packed)
     assert peaks.dosa.gradients + peaks.dosa.activations < state_bytes(shapes) / 5
     assert peaks.adamw.weights == state_bytes(shapes)
+    evaluate = jax.jit(dosa.unpacking(tied_loss)).lower(packed, TOKENS[0][:1]).compile()
+    assert evaluate.memory_analysis().temp_size_in_bytes < state_bytes(shapes) / 10
+
+
+def test_a_function_of_packed_weights_gives_what_it_gives_unpacked():
+    def figures(params, tokens, scale):
+        return {"loss": scale * chunked_loss(params, tokens), "row": params["embed"][3], "one": 1.0}
+
+    expected = figures(dosa.unpack(PACKED), TOKENS[0], 2)
+    ours = jax.jit(dosa.unpacking(figures))(PACKED, TOKENS[0], scale=2)
+    chex.assert_trees_all_close(ours, expected, rtol=1e-5)
 
 
 def test_unrolled_layers_are_unpacked_again_for_the_backward_pass():
