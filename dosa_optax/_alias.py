@@ -88,7 +88,7 @@ def scale_by_dosa(
       orthogonalize: a mask of hidden matrices, whose Nesterov momentum is orthogonalised as in
         Muon and scaled to AdamW's usual size. Leave out embeddings and the output layer. Vectors,
         biases and scales in the mask are passed over. `"auto"` chooses by the tensors' names, and
-        `plan` shows its choice. It adds no state, but fifteen matrix products to each.
+        `plan` shows its choice. It adds no state, but nine matrix products to each.
       multiply_by_parameter_scale: scale each step by the RMS of its tensor or layer, as Adafactor
         does. The rate is then relative, about 16 times AdamW's, and `update` needs `params`.
       anchor: `"factored"`, `"8bit"`, or a low rank such as `"rank4"` (section 3.3).

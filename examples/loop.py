@@ -227,9 +227,8 @@ def report(
     leaves = jax.tree.leaves(state.opt_state)
     state_bytes = sum(leaf.nbytes for leaf in leaves)
     device_bytes = sum(leaf.addressable_data(0).nbytes for leaf in leaves)
-    adamw_bytes = ADAMW_BYTES_PER_PARAMETER * optax.tree.size(
-        jax.eval_shape(dosa.unpack, state.params)
-    )
+    weights = jax.tree.leaves(jax.eval_shape(dosa.unpack, state.params))
+    adamw_bytes = ADAMW_BYTES_PER_PARAMETER * sum(leaf.size for leaf in weights)
     results = {
         "settings": checkpoints.settings(options),
         "heldout_before": before,

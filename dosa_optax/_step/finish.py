@@ -5,11 +5,14 @@ import jax.numpy as jnp
 
 from dosa_optax._step import sums
 from dosa_optax._step.matrix import Matrix
-from dosa_optax._step.numerics import narrow, widen
+from dosa_optax._step.numerics import TINY, narrow, widen
 
 # AdamW's usual RMS, so that its rate serves (Liu et al., arXiv 2502.16982).
 _ADAMW_RMS = 0.2
 _LEAST_PARAMETER_SCALE = 1e-3
+# Each is the odd quintic nearest to 1 on the range that the one before leaves, widened by 2% for
+# rounding (Polar Express, arXiv 2505.16932). Together they take [0.015, 1] to [0.83, 1.17].
+_QUINTICS = (7.7538, -21.573, 15.2781), (3.3682, -2.4323, 0.4733), (2.384, -1.6929, 0.3974)
 
 
 def orthogonalised(matrix: Matrix, update: jax.Array, together: bool) -> jax.Array:
@@ -38,16 +41,22 @@ def orthogonalised(matrix: Matrix, update: jax.Array, together: bool) -> jax.Arr
 
 
 def _newton_schulz(x: jax.Array) -> jax.Array:
-    """Muon's quintic, in the dtype of `x`. Optax's is private, and its wrapper has changed."""
+    """Three iterations of three matrix products each, in the dtype of `x`. Muon takes five."""
     if x.shape[-2] > x.shape[-1]:
         return _newton_schulz(x.mT).mT
-
-    def iterate(_: jax.Array, x: jax.Array) -> jax.Array:
+    x = (x / (_norm(x) + 1e-8)).astype(x.dtype)
+    for index, (a, b, c) in enumerate(_QUINTICS):
         gram = x @ x.mT
-        return 3.4445 * x + (-4.775 * gram + 2.0315 * gram @ gram) @ x
+        squared = gram @ gram
+        # This bounds the largest singular value far more tightly than the norm of `x`, for free.
+        s = 1.0 if index else (_norm(squared) + TINY) ** -0.25
+        mixing = (b * s**3 * gram + c * s**5 * squared).astype(x.dtype)
+        x = (a * s * x + mixing @ x).astype(x.dtype)
+    return x
 
-    norm = jnp.linalg.norm(x.astype(jnp.float32), axis=(-2, -1), keepdims=True)
-    return jax.lax.fori_loop(0, 5, iterate, (x / (norm + 1e-8)).astype(x.dtype))
+
+def _norm(x: jax.Array) -> jax.Array:
+    return jnp.linalg.norm(x.astype(jnp.float32), axis=(-2, -1), keepdims=True)
 
 
 def parameter_scaled(matrix: Matrix, update: jax.Array, param: jax.Array) -> jax.Array:

@@ -6,6 +6,7 @@ import optax
 import pytest
 
 import dosa_optax as dosa
+from dosa_optax._step import finish
 from tests import reference
 from tests.support import abstract, gradient_stream, normal_tree, run, state_bytes
 
@@ -13,11 +14,11 @@ pytestmark = pytest.mark.usefixtures("strict_ranks")
 
 
 def muon(x):
-    """The quintic iteration acts on each singular value alone."""
+    """Each quintic acts on each singular value alone."""
     u, s, vt = np.linalg.svd(np.float64(x), full_matrices=False)
-    s /= np.linalg.norm(s)
-    for _ in range(5):
-        s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
+    s /= np.linalg.norm(s, 8)
+    for a, b, c in finish._QUINTICS:
+        s = a * s + b * s**3 + c * s**5
     return 0.2 * max(x.shape) ** 0.5 * (u * s) @ vt
 
 
@@ -44,6 +45,17 @@ def test_compressed_momentum_is_orthogonalised(momentum, least):
     found = run(tx, grads)[0][-1]
     assert np.corrcoef(found.ravel(), muon(ahead).ravel())[0, 1] > least
     assert np.linalg.norm(found) == pytest.approx(np.linalg.norm(muon(ahead)), rel=0.02)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("rank", [1, 64])
+def test_singular_values_down_to_a_fiftieth_of_the_largest_come_near_one(dtype, rank):
+    u, _, vt = np.linalg.svd(np.random.default_rng(0).normal(size=(64, 96)), full_matrices=False)
+    x = (u[:, :rank] * np.geomspace(1, 0.02, rank)) @ vt[:rank]
+    found = jax.jit(finish._newton_schulz)(jax.numpy.asarray(x, dtype))
+    values = np.linalg.svd(np.float64(found), compute_uv=False)
+    assert 0.75 < values[rank - 1] <= values[0] < 1.25
+    assert not np.any(finish._newton_schulz(0 * found))
 
 
 def test_neither_adds_state():
