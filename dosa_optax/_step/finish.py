@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from dosa_optax._step import sums
 from dosa_optax._step.matrix import Matrix
-from dosa_optax._step.numerics import TINY, narrow, widen
+from dosa_optax._step.numerics import narrow, widen
 
 # AdamW's usual RMS, so that its rate serves (Liu et al., arXiv 2502.16982).
 _ADAMW_RMS = 0.2
@@ -49,7 +49,7 @@ def _newton_schulz(x: jax.Array) -> jax.Array:
         gram = x @ x.mT
         squared = gram @ gram
         # This bounds the largest singular value far more tightly than the norm of `x`, for free.
-        s = 1.0 if index else (_norm(squared) + TINY) ** -0.25
+        s = 1.0 if index else (_norm(squared) + 1e-12) ** -0.25
         mixing = (b * s**3 * gram + c * s**5 * squared).astype(x.dtype)
         x = (a * s * x + mixing @ x).astype(x.dtype)
     return x
