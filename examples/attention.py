@@ -1,11 +1,14 @@
 """Causal attention that never holds the scores of a long sequence whole."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 QUERY_BLOCK = 256
 FUSED_MULTIPLE = 64
+_products = functools.partial(jnp.einsum, "bqkgw,btkw->bkgqt")
 
 
 def has_fused_kernel(device: jax.Device, dtype: DTypeLike, head_width: int) -> bool:
@@ -51,10 +54,21 @@ def in_blocks(query: jax.Array, key: jax.Array, value: jax.Array, window: ArrayL
 def _attended(query: jax.Array, key: jax.Array, value: jax.Array, visible: jax.Array) -> jax.Array:
     """`jax.nn.dot_product_attention`, which on bfloat16 does not compile for a T4."""
     grouped = query.reshape(*query.shape[:2], key.shape[2], -1, query.shape[3])
-    scores = jnp.einsum("bqkgw,btkw->bkgqt", grouped, key, preferred_element_type=jnp.float32)
+    scores = _scores(grouped, key)
     scores = jnp.where(visible[None, None, None], scores * query.shape[3] ** -0.5, -jnp.inf)
     weights = jax.nn.softmax(scores).astype(value.dtype)
     return jnp.einsum("bkgqt,btkw->bqkgw", weights, value).reshape(query.shape)
+
+
+@jax.custom_jvp
+def _scores(grouped: jax.Array, key: jax.Array) -> jax.Array:
+    return _products(grouped, key, preferred_element_type=jnp.float32)
+
+
+@_scores.defjvp
+def _narrow_derivative(inputs: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    """It keeps the backward pass's products in the inputs' dtype."""
+    return _scores(*inputs), jax.jvp(_products, inputs, tangents)[1].astype(jnp.float32)
 
 
 def _padded(x: jax.Array, tokens: int) -> jax.Array:

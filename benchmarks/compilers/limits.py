@@ -1,8 +1,10 @@
 """Fails unless the step of a scanned and of a flat model compiles within fixed limits."""
 
 import dataclasses
+import functools
 import sys
 
+import jax
 import tyro
 
 import dosa_optax as dosa
@@ -10,12 +12,14 @@ from benchmarks.compilers.measure import measure
 from benchmarks.compilers.models import DEVICES, Model, gpt_model, scanned_decoder
 from benchmarks.compilers.optimizers import OPTIMIZERS
 from benchmarks.harness.tables import markdown
+from benchmarks.harness.training import parameter_count
 from dosa_optax._backward.accelerators import Target
-from examples import gpt
+from examples import gpt, llama
 
 # In bytes a parameter.
 TEMPORARIES: dict[Target, float] = {"h100": 0.1, "v5e": 0.25}
 BLEND_TEMPORARIES = 0.5
+PACKED_PEAK = 1.85
 # For the H100, by model and optimizer. They leave about a tenth of room above today's figures.
 FIGURES = "kernels", "waits", "moved", "temporaries"
 LIMITS = {
@@ -36,6 +40,15 @@ def _model() -> Model:
     return Model(shapes, stacked)
 
 
+def _packed_peak(target: Target) -> float:
+    """Of a whole step on 10-bit weights, in bytes a parameter."""
+    config = llama.LlamaConfig(8192, 1024, 2816, 16, 8, 8, 128)
+    shapes, loss = llama.param_shapes(config), functools.partial(llama.next_token_loss, config)
+    packed, tokens = jax.eval_shape(dosa.pack, shapes), jax.ShapeDtypeStruct((1, 129), "int32")
+    peaks = dosa.peak_memory(loss, packed, tokens, accelerator=target, budget=0.0, max_norm=1.0)
+    return peaks.dosa.total / parameter_count(shapes)
+
+
 def checks(target: Target) -> list[tuple[str, float, float]]:
     """What was measured, its value and its limit."""
     model, rows = _model(), []
@@ -48,6 +61,10 @@ def checks(target: Target) -> list[tuple[str, float, float]]:
         cost = measure(OPTIMIZERS[name](stacked=model.stacked), model.shapes, target)
         limit = BLEND_TEMPORARIES if name == "blend" else TEMPORARIES[target]
         rows.append((f"{name}: temporaries", cost.temporaries, limit))
+
+    if target == "h100":
+        # The same compiler serves a card without bfloat16 arithmetic.
+        rows.append(("packed, on a t4: peak", _packed_peak("t4"), PACKED_PEAK))
 
     specs = model.fsdp_specs()
     options = {"stacked": model.stacked, "sharding": dosa.Sharding(specs)}
