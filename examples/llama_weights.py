@@ -63,11 +63,13 @@ def _pieces(path: jax.tree_util.KeyPath, shape: tuple[int, ...]) -> list[_Piece]
 
 def _by_name(params: llama.Params) -> dict[str, tuple[_Piece, Any]]:
     """Each stored tensor's array, which may be packed."""
-    shapes, treedef = jax.tree.flatten_with_path(jax.eval_shape(dosa.unpack, params))
-    pairs = zip(shapes, treedef.flatten_up_to(params), strict=True)
-    return {
-        piece.name: (piece, x) for (path, like), x in pairs for piece in _pieces(path, like.shape)
-    }
+    found: dict[str, tuple[_Piece, Any]] = {}
+
+    def add(path: jax.tree_util.KeyPath, like: jax.ShapeDtypeStruct, array: Any) -> None:
+        found.update({piece.name: (piece, array) for piece in _pieces(path, like.shape)})
+
+    jax.tree.map_with_path(add, jax.eval_shape(dosa.unpack, params), params)
+    return found
 
 
 def find_model(name_or_folder: str, weights: bool = True) -> Path:
@@ -126,14 +128,16 @@ def load_params(
 
 def held_shapes(config: llama.LlamaConfig, dtype: DTypeLike, bits: int | None) -> llama.Params:
     """The shapes of what `load_params` returns."""
+    shapes = llama.param_shapes(config, dtype)
+    if bits is None:
+        return shapes
+    pack = functools.partial(jax.eval_shape, functools.partial(dosa.pack, bits=bits))
 
     def held(path: jax.tree_util.KeyPath, whole: jax.ShapeDtypeStruct) -> Any:
-        pack = functools.partial(jax.eval_shape, functools.partial(dosa.pack, bits=bits))
         piece = whole.update(shape=whole.shape[len(path) - 1 :])
         return whole if isinstance(pack(piece), jax.ShapeDtypeStruct) else pack(whole)
 
-    shapes = llama.param_shapes(config, dtype)
-    return jax.tree.map_with_path(held, shapes) if bits else shapes
+    return jax.tree.map_with_path(held, shapes)
 
 
 def _packed(name: str, weights: np.ndarray, bits: int) -> Any:

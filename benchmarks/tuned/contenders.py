@@ -91,7 +91,11 @@ def _embedding_first(name: str, tier: str) -> float:
 
 _ORTHOGONAL = dosa_with(orthogonalize="auto")
 # Who gets an exact `v`, at equal bytes.
-_CHOICES = {"lcb": "horizon", "random": random_gain, "embedding-first": _embedding_first}
+_CHOICES: dict[str, Any] = {
+    "lcb": "horizon",
+    "random": random_gain,
+    "embedding-first": _embedding_first,
+}
 
 CONTENDERS = {
     "adamw": Contender(adamw),

@@ -74,7 +74,7 @@ class Trainer:
         workload = self.workload
         plan = dosa.plan(workload.shapes, "100%", stacked=workload.stacked, orthogonalize="auto")
         treedef = jax.tree.structure(workload.shapes)
-        hidden = treedef.unflatten(row.name in plan.orthogonalized for row in plan.rows)
+        hidden = jax.tree.unflatten(treedef, (row.name in plan.orthogonalized for row in plan.rows))
         decayed = jax.tree.map(
             lambda x: x.ndim > 1 and min(x.shape[-2:]) >= 32, jax.eval_shape(dosa.unpack, trained)
         )

@@ -82,7 +82,9 @@ class Workload:
 
 def _windows(path: Path, heldout_tokens: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     with np.load(path) as file:
-        rows = {name: text.windows(np.int32(file[name]), CONTEXT, str(path)) for name in file}
+        rows = {
+            name: text.windows(file[name].astype(np.int32), CONTEXT, str(path)) for name in file
+        }
     train, rows["loss"] = rows.pop("train"), rows.pop("heldout")
     return train, {k: text.spread_evenly(x, heldout_tokens // CONTEXT) for k, x in rows.items()}
 

@@ -42,6 +42,8 @@ def unpacking(function: Callable[..., Tree]) -> Callable[..., Tree]:
         forward = Backward(whole, results, [], ())
         order = Schedule([Segment(forward.nodes, None, [])], [], [], set(), set())
         nothing = microbatches.split(((), {}), 1, lambda _: True)
-        return treedef.unflatten(Execution(forward, order, nothing, {}, {}).run(results, []))
+        return jax.tree.unflatten(
+            treedef, Execution(forward, order, nothing, {}, {}).run(results, [])
+        )
 
     return call

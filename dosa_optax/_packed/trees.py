@@ -70,7 +70,9 @@ def pack(params: Tree, bits: int = 10, *, mask: Mask = None) -> Tree:
         return _packed(name, jnp.asarray(x), int(bits), dtype) if is_large else x
 
     entries = zip(named_leaves(shapes), tensors, chosen, strict=True)
-    return treedef.unflatten(packed(leaf.name, x) if wanted else x for leaf, x, wanted in entries)
+    return jax.tree.unflatten(
+        treedef, (packed(leaf.name, x) if wanted else x for leaf, x, wanted in entries)
+    )
 
 
 def unpack(packed: Tree, dtype: DTypeLike | None = None) -> Tree:
