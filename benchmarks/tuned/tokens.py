@@ -9,13 +9,12 @@ import tyro
 
 from examples import cli, llama_weights, text
 
-VOCABULARY = 8192
 # The text is encoded in pieces of about this many characters, and every 100th is held out.
 _PIECE, _HELD_OUT = 4000, 100
 
 
-def corpus(texts: tuple[Path, ...], output: Path) -> None:
-    """For `lm` and `lm-50m`: learns a byte-level BPE from the texts, and encodes them.
+def corpus(texts: tuple[Path, ...], output: Path, vocabulary: int = 8192) -> None:
+    """For the `lm` workloads: learns a byte-level BPE from the texts, and encodes them.
 
     Runs of spaces become one, so that indentation does not fill the corpus.
     """
@@ -23,7 +22,7 @@ def corpus(texts: tuple[Path, ...], output: Path) -> None:
     pieces = re.findall(rf"(?s).{{1,{_PIECE}}}[^\n]*\n?", whole)
     heldout, train = pieces[::_HELD_OUT], [x for k, x in enumerate(pieces) if k % _HELD_OUT]
     bpe = tokenizers.ByteLevelBPETokenizer()
-    bpe.train_from_iterator(train[::10], VOCABULARY, show_progress=False)
+    bpe.train_from_iterator(train[::10], vocabulary, show_progress=False)
 
     def encoded(pieces: list[str]) -> np.ndarray:
         return np.concatenate([np.array(bpe.encode(piece).ids, np.uint16) for piece in pieces])

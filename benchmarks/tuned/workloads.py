@@ -19,12 +19,14 @@ from examples.cli import InputError
 
 Tree = Any
 CONTEXT, HELDOUT_TOKENS = 128, 65_536
+_LONG = {"steps": 10_000, "search_steps": 2000, "rate": 0.002, "decay": 2.0, "points": 20}
+_untied = functools.partial(gpt.GPTConfig, tie_head=False, use_bias=False)
 
 
 @dataclasses.dataclass(frozen=True)
 class Data:
     corpus: Path | None = None
-    """For lm and lm-50m: the file that `python -m benchmarks.tuned.tokens corpus` wrote."""
+    """For the lm workloads: the file that `python -m benchmarks.tuned.tokens corpus` wrote."""
     finetune_tokens: Path | None = None
     """For finetune: the file that `python -m benchmarks.tuned.tokens finetune` wrote."""
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -80,41 +82,43 @@ class Workload:
         return digest.hexdigest()[:8]
 
 
-def _windows(path: Path, heldout_tokens: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+def _windows(
+    path: Path, heldout_tokens: int, context: int = CONTEXT
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     with np.load(path) as file:
         rows = {
-            name: text.windows(file[name].astype(np.int32), CONTEXT, str(path)) for name in file
+            name: text.windows(file[name].astype(np.int32), context, str(path)) for name in file
         }
     train, rows["loss"] = rows.pop("train"), rows.pop("heldout")
-    return train, {k: text.spread_evenly(x, heldout_tokens // CONTEXT) for k, x in rows.items()}
+    return train, {k: text.spread_evenly(x, heldout_tokens // context) for k, x in rows.items()}
 
 
-def _lm(data: Data, width: int, depth: int, **settings: Any) -> Workload:
-    train, heldout = _windows(data.path("corpus"), HELDOUT_TOKENS)
+def _lm(data: Data, config: gpt.GPTConfig, **settings: Any) -> Workload:
+    train, heldout = _windows(data.path("corpus"), HELDOUT_TOKENS, config.context)
     if len(train) < settings["batch_size"] * settings["steps"]:
         raise InputError("--corpus is too small: a run would see some of it twice. Add more text.")
-    sizes = int(train.max()) + 1, CONTEXT, width, depth, width // 64
-    config = gpt.GPTConfig(*sizes, tie_head=False, use_bias=False, dtype=jnp.bfloat16)
+    if train.max() >= config.vocabulary:
+        raise InputError(
+            f"--corpus has too many tokens. Make it with --vocabulary {config.vocabulary}."
+        )
     loss = functools.partial(gpt.next_token_loss, config)
     return Workload(lambda key, _: gpt.init_params(config, key), loss, train, heldout, **settings)
 
 
+def lm_small(data: Data) -> Workload:
+    """A run takes minutes on one core."""
+    config = _untied(1024, 64, width=96, depth=2, heads=2)
+    return _lm(data, config, batch_size=8, **_LONG | {"rate": 0.004, "points": 10})
+
+
 def lm(data: Data) -> Workload:
-    return _lm(
-        data,
-        256,
-        4,
-        batch_size=16,
-        steps=10_000,
-        search_steps=2000,
-        rate=0.002,
-        decay=2.0,
-        points=20,
-    )
+    config = _untied(8192, CONTEXT, width=256, depth=4, heads=4, dtype=jnp.bfloat16)
+    return _lm(data, config, batch_size=16, **_LONG)
 
 
 def lm_50m(data: Data) -> Workload:
-    return _lm(data, 768, 6, batch_size=32, steps=1500, search_steps=0, rate=0.001, decay=0.5)
+    config = _untied(8192, CONTEXT, width=768, depth=6, heads=12, dtype=jnp.bfloat16)
+    return _lm(data, config, batch_size=32, steps=1500, search_steps=0, rate=0.001, decay=0.5)
 
 
 def finetune(data: Data) -> Workload:
@@ -207,6 +211,7 @@ def recommender(data: Data) -> Workload:
 
 
 WORKLOADS = {
+    "lm-small": lm_small,
     "lm": lm,
     "lm-50m": lm_50m,
     "finetune": finetune,
