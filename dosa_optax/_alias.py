@@ -85,10 +85,11 @@ def scale_by_dosa(
       nesterov: use Nesterov's form of momentum.
       clipping_threshold: the largest RMS of a tensor's direction. `"auto"` is 1 for compressed
         tensors and none for exact ones; a number applies to both; None turns it off.
-      orthogonalize: a mask of hidden matrices, whose Nesterov momentum is orthogonalised as in
-        Muon and scaled to AdamW's usual size. Leave out embeddings and the output layer. Vectors,
-        biases and scales in the mask are passed over. `"auto"` chooses by the tensors' names, and
-        `plan` shows its choice. It adds no state, but nine matrix products to each.
+      orthogonalize: `"auto"` orthogonalises the Nesterov momentum of the hidden matrices, as Muon
+        does. It chooses them by name, as `plan` shows, and scales their steps to suit AdamW's
+        rate. A mask names them instead, and its steps are 2.4 times shorter, like Muon's. Leave
+        embeddings and the output layer out of it; vectors, biases and scales are passed over. It
+        adds no state, but nine matrix products for each.
       multiply_by_parameter_scale: scale each step by the RMS of its tensor or layer, as Adafactor
         does. The rate is then relative, about 16 times AdamW's, and `update` needs `params`.
       anchor: `"factored"`, `"8bit"`, or a low rank such as `"rank4"` (section 3.3).

@@ -14,6 +14,8 @@ from dosa_optax._step.formats import FORMATS, rank_of
 
 T = TypeVar("T")
 _LARGEST_RANK = 64
+# An `orthogonalize` that stands for a lost mask: "auto" selects, and the steps keep a mask's size.
+GUESSED = "auto, for a mask"
 
 
 def require_static(name: str, value: Any) -> None:
@@ -35,14 +37,14 @@ def unscheduled(stacked: Any, orthogonalize: Any, beside: Sequence[Any]) -> tupl
         return stacked, orthogonalize
     for name, mask in (("stacked", stacked), ("orthogonalize", orthogonalize)):
         if isinstance(mask, bool):
-            guess = ' It is read as "auto".' * (name == "orthogonalize" and mask)
+            guess = ' The matrices are chosen as for "auto".' * (name == "orthogonalize" and mask)
             warnings.warn(
                 f"`{name}` is a bare {mask}, which is what optax.inject_hyperparams makes of a "
                 f"function.{guess} For a function, pass static_args=({name!r},). For all tensors "
                 "or none, write '*' or None.",
                 stacklevel=3,
             )
-    return stacked, "auto" if orthogonalize is True else orthogonalize
+    return stacked, GUESSED if orthogonalize is True else orthogonalize
 
 
 def require_choice(name: str, value: Any, choices: Collection[Any]) -> None:

@@ -129,7 +129,7 @@ def plan(params: Any, budget: str | float = "10%", **options: Any) -> Plan:
         stages.blend.blueprint.momentum if layout.unpinned else None,
         stages.momentum_bytes,
         (*optax_size(params, ADAMW_BYTES * layout.parameters), *unmarked_stacks(layout)),
-        tuple(tensor.name for tensor in layout.tensors if tensor.index in hidden),
+        tuple(tensor.name for tensor in layout.tensors if tensor.index in hidden.indices),
     )
 
 

@@ -1,11 +1,13 @@
-"""Which tensors `orthogonalize` selects."""
+"""Which tensors `orthogonalize` selects, and how large their steps are."""
 
 import itertools
 import re
+from typing import NamedTuple
 
 import jax
 from jax.tree_util import PyTreeDef
 
+from dosa_optax._checks import GUESSED
 from dosa_optax._options import Mask
 from dosa_optax._state.layout import Layout, Tensor
 from dosa_optax._state.trees import resolve_mask
@@ -20,12 +22,27 @@ _HEAD = re.compile(
 )
 
 
-def hidden_tensors(orthogonalize: Mask, layout: Layout, treedef: PyTreeDef) -> frozenset[int]:
-    """The indices of the selected matrices. A mask may name whole layers: the rest is left out."""
+# Muon scaled to AdamW's usual RMS of 0.2 (Liu et al., arXiv 2502.16982) comes out at this, since
+# its iteration ends below 1. Programs that pass a mask have tuned their rates to it.
+_MASK_RMS = 0.17
+# At the size above, the best rate was two to eight times AdamW's on most workloads.
+_AUTO_RMS = 0.4
+
+
+class Hidden(NamedTuple):
+    """The selected matrices, and the RMS of their updates."""
+
+    indices: frozenset[int]
+    rms: float = _MASK_RMS
+
+
+def hidden_tensors(orthogonalize: Mask, layout: Layout, treedef: PyTreeDef) -> Hidden:
+    """A mask may name whole layers: what is no matrix is left out."""
     if orthogonalize is None:
-        return frozenset()
-    if isinstance(orthogonalize, str) and orthogonalize == "auto":
-        return frozenset(tensor.index for tensor in _hidden(_kernels(list(layout.tensors))))
+        return Hidden(frozenset())
+    if isinstance(orthogonalize, str) and orthogonalize in ("auto", GUESSED):
+        indices = frozenset(tensor.index for tensor in _hidden(_kernels(list(layout.tensors))))
+        return Hidden(indices, _AUTO_RMS if orthogonalize == "auto" else _MASK_RMS)
     shapes = treedef.unflatten(jax.ShapeDtypeStruct(t.own_shape, "float32") for t in layout.tensors)
     mask = resolve_mask("orthogonalize", orthogonalize, shapes)
     chosen = list(itertools.compress(layout.tensors, mask))
@@ -34,7 +51,7 @@ def hidden_tensors(orthogonalize: Mask, layout: Layout, treedef: PyTreeDef) -> f
             f"`orthogonalize` selects only vectors, such as {chosen[0].name!r}. Select the hidden "
             "layers' matrices."
         )
-    return frozenset(tensor.index for tensor in _kernels(chosen))
+    return Hidden(frozenset(tensor.index for tensor in _kernels(chosen)))
 
 
 def _kernels(tensors: list[Tensor]) -> list[Tensor]:

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from dosa_optax import _checks
 from dosa_optax._state.anchors import AnchorBlueprint
 from dosa_optax._state.blueprint import Blueprint, PerTensor, Slot, beside, placeholder
+from dosa_optax._state.hidden import Hidden
 from dosa_optax._state.layout import Layout, Tensor
 from dosa_optax._step.dense import DenseMomentum, Stored
 from dosa_optax._step.formats import FORMATS, Format, rank_of
@@ -26,7 +27,7 @@ class Finish(NamedTuple):
     """The options that shape the last steps of an update. `hidden` are those to orthogonalise."""
 
     nesterov: bool
-    hidden: frozenset[int]
+    hidden: Hidden
 
 
 class BlendState(NamedTuple):
@@ -97,7 +98,7 @@ class BlendBlueprint(Blueprint):
     def plan(
         self, tensor: Tensor, anchors: AnchorBlueprint, finish: Finish, paging: Paging | None = None
     ) -> TensorPlan:
-        momentum, hidden = self.dense.get(tensor.index), tensor.index in finish.hidden
+        momentum, hidden = self.dense.get(tensor.index), tensor.index in finish.hidden.indices
         if hidden and isinstance(momentum, DenseMomentum):
             momentum = dataclasses.replace(momentum, repays=False)
         return dataclasses.replace(
@@ -105,7 +106,7 @@ class BlendBlueprint(Blueprint):
             momentum=momentum,
             # Muon takes Nesterov's form, which lets the small directions that it lifts be fresh.
             nesterov=finish.nesterov or hidden,
-            orthogonalized=hidden,
+            orthogonal_rms=finish.hidden.rms if hidden else None,
             layers_together=hidden and any(tensor.spec[:1]),
             paging=paging,
         )

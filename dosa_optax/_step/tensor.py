@@ -34,6 +34,7 @@ class TensorPlan:
     Attributes:
       anchor: None for an exact tensor, which follows Adam.
       has_dense: the optimizer has dense momentum, beside which the anchor takes short cuts.
+      orthogonal_rms: the size of the update if it is orthogonalised, or else None.
       layers_together: orthogonalise all layers at once, because they lie on different devices.
     """
 
@@ -42,7 +43,7 @@ class TensorPlan:
     has_dense: bool
     momentum: DenseMomentum | SubspaceMomentum | None = None
     nesterov: bool = False
-    orthogonalized: bool = False
+    orthogonal_rms: float | None = None
     layers_together: bool = False
     paging: Paging | None = None
 
@@ -146,8 +147,9 @@ def average(
     else:
         update = direction.clip(scalars) * direction.elements(scalars)
 
-    if plan.orthogonalized:
-        update = finish.orthogonalised(matrix, narrow(update, own.grad.dtype), plan.layers_together)
+    if plan.orthogonal_rms:
+        update = narrow(update, own.grad.dtype)
+        update = finish.orthogonalised(matrix, update, plan.orthogonal_rms, plan.layers_together)
     if own.param is not None:
         update = finish.parameter_scaled(matrix, update, own.param)
     return narrow(update, own.grad.dtype), stored

@@ -8,7 +8,7 @@ import pytest
 import dosa_optax as dosa
 from dosa_optax._step import finish
 from tests import reference
-from tests.support import abstract, gradient_stream, normal_tree, run, state_bytes
+from tests.support import abstract, gradient_stream, normal_tree, rms, run, state_bytes
 
 pytestmark = pytest.mark.usefixtures("strict_ranks")
 
@@ -19,7 +19,7 @@ def muon(x):
     s /= np.linalg.norm(s, 8)
     for a, b, c in finish._QUINTICS:
         s = a * s + b * s**3 + c * s**5
-    return 0.2 * max(x.shape) ** 0.5 * (u * s) @ vt
+    return 0.17 * max(x.shape) ** 0.5 * (u * s) @ vt
 
 
 def test_every_kind_of_kernel_is_orthogonalised_as_its_matrix():
@@ -56,6 +56,29 @@ def test_singular_values_down_to_a_fiftieth_of_the_largest_come_near_one(dtype, 
     values = np.linalg.svd(np.float64(found), compute_uv=False)
     assert 0.75 < values[rank - 1] <= values[0] < 1.25
     assert not np.any(finish._newton_schulz(0 * found))
+
+
+def test_auto_takes_longer_steps_than_a_mask_also_inside_the_backward_pass_on_a_mesh():
+    def loss(params, x):
+        x = jax.lax.scan(lambda x, w: (jax.numpy.tanh(x @ w), None), x, params["layers"])[0]
+        return jax.numpy.mean((x @ params["head"]) ** 2)
+
+    params, x = (
+        normal_tree({"layers": (2, 64, 64), "head": (64, 64)}, scale=0.1),
+        normal_tree((96, 64)),
+    )
+    auto, mask = (
+        dosa.dosa(1.0, weight_decay=0, stacked="layers", orthogonalize=k)
+        for k in ("auto", "layers")
+    )
+    (expected,), _ = run(mask, [jax.grad(loss)(params, x)], params)
+    mesh = jax.make_mesh((jax.device_count(),), ("x",), (jax.sharding.AxisType.Auto,))
+    sharded = jax.device_put(params, jax.NamedSharding(mesh, jax.P(None, "x")))
+    step = dosa.value_and_step(loss, auto)
+    assert step.explain(sharded, auto.init(sharded), x).rows[1].by_layer
+    moved = optax.tree.sub(jax.jit(step)(sharded, auto.init(sharded), x)[1], params)
+    for name, factor in {"layers": 0.4 / 0.17, "head": 1}.items():
+        assert rms(moved[name] - factor * expected[name]) < 0.03 * rms(moved[name])
 
 
 def test_neither_adds_state():
