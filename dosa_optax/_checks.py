@@ -37,7 +37,7 @@ def unscheduled(stacked: Any, orthogonalize: Any, beside: Sequence[Any]) -> tupl
         return stacked, orthogonalize
     for name, mask in (("stacked", stacked), ("orthogonalize", orthogonalize)):
         if isinstance(mask, bool):
-            guess = ' The matrices are chosen as for "auto".' * (name == "orthogonalize" and mask)
+            guess = ' It is read as "auto", at a mask\'s size.' * (name == "orthogonalize" and mask)
             warnings.warn(
                 f"`{name}` is a bare {mask}, which is what optax.inject_hyperparams makes of a "
                 f"function.{guess} For a function, pass static_args=({name!r},). For all tensors "
