@@ -86,10 +86,10 @@ def scale_by_dosa(
       clipping_threshold: the largest RMS of a tensor's direction. `"auto"` is 1 for compressed
         tensors and none for exact ones; a number applies to both; None turns it off.
       orthogonalize: `"auto"` orthogonalises the Nesterov momentum of the hidden matrices, as Muon
-        does. It chooses them by name, as `plan` shows, and scales their steps to suit AdamW's
-        rate. A mask names them instead, and its steps are 2.4 times shorter, like Muon's. Leave
-        embeddings and the output layer out of it; vectors, biases and scales are passed over. It
-        adds no state, but nine matrix products for each.
+        does. It chooses them by name, as `plan` shows, and doubles every tensor's step, so that
+        AdamW's rate suits it. A mask names them instead, and doubles nothing. Leave embeddings and
+        the output layer out of it; vectors, biases and scales are passed over. It adds no state,
+        but nine matrix products for each matrix.
       multiply_by_parameter_scale: scale each step by the RMS of its tensor or layer, as Adafactor
         does. The rate is then relative, about 16 times AdamW's, and `update` needs `params`.
       anchor: `"factored"`, `"8bit"`, or a low rank such as `"rank4"` (section 3.3).

@@ -1,4 +1,4 @@
-"""Which tensors `orthogonalize` selects, and how large their steps are."""
+"""Which tensors `orthogonalize` selects, and how long the steps then are."""
 
 import itertools
 import re
@@ -22,18 +22,16 @@ _HEAD = re.compile(
 )
 
 
-# Muon scaled to AdamW's usual RMS of 0.2 (Liu et al., arXiv 2502.16982) comes out at this, since
-# its iteration ends below 1. Programs that pass a mask have tuned their rates to it.
-_MASK_RMS = 0.17
-# At the size above, the best rate was two to eight times AdamW's on most workloads.
-_AUTO_RMS = 0.4
+# With a mask, the best rate is one to four times AdamW's. The other tensors gain from the higher
+# rate too: lengthening the hidden matrices' steps alone trained worse.
+_AUTO_GAIN = 2.0
 
 
 class Hidden(NamedTuple):
-    """The selected matrices, and the RMS of their updates."""
+    """The selected matrices, and a factor for the updates of all tensors."""
 
     indices: frozenset[int]
-    rms: float = _MASK_RMS
+    gain: float = 1.0
 
 
 def hidden_tensors(orthogonalize: Mask, layout: Layout, treedef: PyTreeDef) -> Hidden:
@@ -42,7 +40,7 @@ def hidden_tensors(orthogonalize: Mask, layout: Layout, treedef: PyTreeDef) -> H
         return Hidden(frozenset())
     if isinstance(orthogonalize, str) and orthogonalize in ("auto", GUESSED):
         indices = frozenset(tensor.index for tensor in _hidden(_kernels(list(layout.tensors))))
-        return Hidden(indices, _AUTO_RMS if orthogonalize == "auto" else _MASK_RMS)
+        return Hidden(indices, _AUTO_GAIN if indices and orthogonalize == "auto" else 1.0)
     shapes = treedef.unflatten(jax.ShapeDtypeStruct(t.own_shape, "float32") for t in layout.tensors)
     mask = resolve_mask("orthogonalize", orthogonalize, shapes)
     chosen = list(itertools.compress(layout.tensors, mask))

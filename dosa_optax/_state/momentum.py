@@ -106,9 +106,10 @@ class BlendBlueprint(Blueprint):
             momentum=momentum,
             # Muon takes Nesterov's form, which lets the small directions that it lifts be fresh.
             nesterov=finish.nesterov or hidden,
-            orthogonal_rms=finish.hidden.rms if hidden else None,
+            orthogonalized=hidden,
             layers_together=hidden and any(tensor.spec[:1]),
             paging=paging,
+            gain=finish.hidden.gain,
         )
 
     def tensor_slots(self, tensor: Tensor) -> Stored:

@@ -7,19 +7,21 @@ from dosa_optax._step import sums
 from dosa_optax._step.matrix import Matrix
 from dosa_optax._step.numerics import narrow, widen
 
+# Muon scaled to AdamW's usual RMS of 0.2 (Liu et al., arXiv 2502.16982) comes out at this, since
+# its iteration ends below 1.
+_RMS = 0.17
 _LEAST_PARAMETER_SCALE = 1e-3
 # Each is the odd quintic nearest to 1 on the range that the one before leaves, widened by 2% for
 # rounding (Polar Express, arXiv 2505.16932). Together they take [0.015, 1] to [0.83, 1.17].
 _QUINTICS = (7.7538, -21.573, 15.2781), (3.3682, -2.4323, 0.4733), (2.384, -1.6929, 0.3974)
 
 
-def orthogonalised(matrix: Matrix, update: jax.Array, rms: float, together: bool) -> jax.Array:
+def orthogonalised(matrix: Matrix, update: jax.Array, together: bool) -> jax.Array:
     """Each matrix's singular values, brought near one level by Newton-Schulz iteration.
 
-    A matrix of full rank then has about that `rms`. Unless the layers go `together`, they take
-    turns, so that the temporaries are one layer's.
+    Unless the layers go `together`, they take turns, so that the temporaries are one layer's.
     """
-    size = rms * max(matrix.rows, matrix.columns) ** 0.5
+    size = _RMS * max(matrix.rows, matrix.columns) ** 0.5
 
     def of_layer(x: jax.Array) -> jax.Array:
         flat = x.reshape(*matrix.shape[1 : matrix.stacked], matrix.rows, matrix.columns)

@@ -13,7 +13,7 @@ from dosa_optax._step.dense import DenseMomentum, Stored
 from dosa_optax._step.direction import Direction
 from dosa_optax._step.layers import Layer, Tree
 from dosa_optax._step.matrix import Matrix
-from dosa_optax._step.numerics import clean, narrow
+from dosa_optax._step.numerics import clean, narrow, widen
 from dosa_optax._step.scalars import Scalars
 from dosa_optax._step.subspace import SubspaceMomentum
 
@@ -34,8 +34,8 @@ class TensorPlan:
     Attributes:
       anchor: None for an exact tensor, which follows Adam.
       has_dense: the optimizer has dense momentum, beside which the anchor takes short cuts.
-      orthogonal_rms: the size of the update if it is orthogonalised, or else None.
       layers_together: orthogonalise all layers at once, because they lie on different devices.
+      gain: what the update is multiplied by at the end.
     """
 
     matrix: Matrix
@@ -43,9 +43,10 @@ class TensorPlan:
     has_dense: bool
     momentum: DenseMomentum | SubspaceMomentum | None = None
     nesterov: bool = False
-    orthogonal_rms: float | None = None
+    orthogonalized: bool = False
     layers_together: bool = False
     paging: Paging | None = None
+    gain: float = 1.0
 
     @property
     def steps_from_momentum(self) -> bool:
@@ -147,9 +148,10 @@ def average(
     else:
         update = direction.clip(scalars) * direction.elements(scalars)
 
-    if plan.orthogonal_rms:
-        update = narrow(update, own.grad.dtype)
-        update = finish.orthogonalised(matrix, update, plan.orthogonal_rms, plan.layers_together)
+    if plan.orthogonalized:
+        update = finish.orthogonalised(matrix, narrow(update, own.grad.dtype), plan.layers_together)
     if own.param is not None:
         update = finish.parameter_scaled(matrix, update, own.param)
+    if plan.gain != 1:
+        update = plan.gain * widen(update)
     return narrow(update, own.grad.dtype), stored

@@ -58,7 +58,7 @@ def test_singular_values_down_to_a_fiftieth_of_the_largest_come_near_one(dtype, 
     assert not np.any(finish._newton_schulz(0 * found))
 
 
-def test_auto_takes_longer_steps_than_a_mask_also_inside_the_backward_pass_on_a_mesh():
+def test_auto_doubles_a_masks_steps_also_inside_the_backward_pass_on_a_mesh():
     def loss(params, x):
         x = jax.lax.scan(lambda x, w: (jax.numpy.tanh(x @ w), None), x, params["layers"])[0]
         return jax.numpy.mean((x @ params["head"]) ** 2)
@@ -77,8 +77,8 @@ def test_auto_takes_longer_steps_than_a_mask_also_inside_the_backward_pass_on_a_
     step = dosa.value_and_step(loss, auto)
     assert step.explain(sharded, auto.init(sharded), x).rows[1].by_layer
     moved = optax.tree.sub(jax.jit(step)(sharded, auto.init(sharded), x)[1], params)
-    for name, factor in {"layers": 0.4 / 0.17, "head": 1}.items():
-        assert rms(moved[name] - factor * expected[name]) < 0.03 * rms(moved[name])
+    for name in params:
+        assert rms(moved[name] - 2 * expected[name]) < 0.03 * rms(moved[name])
 
 
 def test_neither_adds_state():
