@@ -4,6 +4,7 @@ nav:
   - index.md
   - finetuning.md
   - memory.md
+  - packing.md
   - budget.md
   - flax.md
   - sharding.md

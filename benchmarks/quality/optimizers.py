@@ -77,7 +77,6 @@ def contenders(workload: Workload) -> dict[str, Contender]:
         "dosa-10-scaled": Contender(
             dosa_at("10%", multiply_by_parameter_scale=True), rate_scale=32
         ),
-        "dosa-auto": Contender(dosa_at(None, orthogonalize="auto")),
         "dosa-10-orthogonal": Contender(orthogonal, rate_scale=2),
         "dosa-10-orthogonal-short": Contender(orthogonal, rate_scale=2, length=0.7),
         "fixed-output-first": Contender(

@@ -136,25 +136,18 @@ class Execution:
 
     def _run(self, node: Node, read: Callable[[Value], Any]) -> list[Any]:
         """A scan reads views of stacks a layer at a time, so that they are never stored."""
-        if self.backward.unpacked.intersection(node.outputs):
+        unpacked = self.backward.unpacked
+        if unpacked.intersection(node.outputs):
             return node.run(list(map(read, node.inputs)))
-        afresh = functools.partial(
-            packed_weights.afresh, unpacked=self.backward.unpacked, read=read
-        )
+        afresh = functools.partial(packed_weights.afresh, unpacked=unpacked, read=read)
         if node.name != "scan":
             return node.run(afresh(node.inputs))
-        scan, by_part = (
-            Scan.of(node),
-            packed_weights.sliced_constants(node) & self.backward.unpacked,
-        )
+        scan, parts = Scan.of(node), [x for x in packed_weights.sliced(node) if x in unpacked]
         constants, carries, stacks = scan.inputs(node.inputs)
-        if not by_part and not any(x.node and self._is_view(x) for x in stacks):
+        if not parts and not any(x.node and self._is_view(x) for x in stacks):
             return node.run(afresh(node.inputs))
-        whole = [x for x in constants if x not in by_part] + carries
-        arrays, parts = (
-            dict(zip(whole, afresh(whole), strict=True)),
-            [x for x in constants if x in by_part],
-        )
+        whole = [x for x in constants if x not in parts] + carries
+        arrays = dict(zip(whole, afresh(whole), strict=True))
 
         def trip(carries: list[Any], index: jax.Array) -> tuple[list[Any], list[Any]]:
             layer = slicing.Layer(index, scan.length, read, self._is_view)

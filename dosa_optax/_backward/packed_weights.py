@@ -41,13 +41,13 @@ def afresh(
     return [found[x] for x in values]
 
 
-def sliced_constants(node: Node) -> set[Value]:
+def sliced(node: Node) -> list[Value]:
     """The constants of a scan of which a trip reads only a part, as of a head in chunks."""
     body, count = node.params["jaxpr"].jaxpr, Scan.of(node).constants
     parts = ("dynamic_slice", "gather")
     whole = {id(x) for each in body.eqns if each.primitive.name not in parts for x in each.invars}
     pairs = zip(node.inputs[:count], body.invars, strict=False)
-    return {value for value, inner in pairs if id(inner) not in whole}
+    return [value for value, inner in pairs if id(inner) not in whole]
 
 
 def without_frozen(params: Tree, updates: Tree) -> Tree:
@@ -61,9 +61,8 @@ def without_frozen(params: Tree, updates: Tree) -> Tree:
 
 def _is_zero(value: Value) -> bool:
     if value.node is None:
-        return (
-            not value.shape and not isinstance(value.array, jax.Array) and not np.any(value.array)
-        )
+        is_literal = not value.shape and not isinstance(value.array, jax.Array)
+        return is_literal and not np.any(value.array)
     keeps_zeros = value.node.name in ("broadcast_in_dim", "convert_element_type", "mul", "neg")
     return keeps_zeros and any(map(_is_zero, value.node.inputs))
 

@@ -109,10 +109,8 @@ def _fingerprint(params: Any) -> jax.Array:
     rounded = [x for x in tensors if is_packed(x) or _is_narrow(x)]
     for index, param in enumerate(jax.tree.leaves(rounded)):
         words = hashing.Noise(jnp.uint32(_WEIGHTS), None, hashing.salt(index)).words(param.shape)
-        bits = jax.lax.bitcast_convert_type(param, f"uint{8 * param.dtype.itemsize}").astype(
-            jnp.uint32
-        )
-        total += hashing.scramble(words + bits).sum(dtype=jnp.uint32)
+        bits = jax.lax.bitcast_convert_type(param, f"uint{8 * param.dtype.itemsize}")
+        total += hashing.scramble(words + bits.astype(jnp.uint32)).sum(dtype=jnp.uint32)
     return total
 
 

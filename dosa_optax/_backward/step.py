@@ -46,10 +46,8 @@ class Step(Recipe):
 
     def run(self, params: Tree, state: Tree, given: Arguments) -> tuple[Tree, Schedule]:
         """The step's results, and the schedule that it followed."""
-        batch, state = (
-            self.batch(params, given),
-            packed_weights.state_for_weights(self.tx, params, state),
-        )
+        batch = self.batch(params, given)
+        state = packed_weights.state_for_weights(self.tx, params, state)
         outcome, order = self._attempt(params, state, batch)
         if outcome is None:
             why = order.placements[0].why_whole

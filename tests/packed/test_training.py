@@ -23,7 +23,7 @@ from tests.backward.test_value_and_step import (
     train,
     unrolled,
 )
-from tests.support import abstract, normal_tree, state_bytes
+from tests.support import abstract, normal_tree, rms, state_bytes
 
 WEIGHTS = normal_tree(SHAPES | {"embed": (80, 64)}, scale=0.2)
 PACKED = dosa.pack(WEIGHTS, 10)
@@ -199,3 +199,25 @@ def test_unrolled_layers_are_unpacked_again_for_the_backward_pass():
     products = [x for x in equations if x.primitive.name == "dot_general"]
     weights = [x for each in products for x in each.invars if x.aval.shape == (64, 64)]
     assert len(set(weights)) == len(weights) == 2 * len(layers)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.inject_hyperparams(dosa.dosa)(learning_rate=0.01, weight_decay=1.0),
+        dosa.with_norms(dosa.dosa(0.05, multiply_by_parameter_scale=True, weight_decay=0.2)),
+    ],
+    ids=["injected", "norms"],
+)
+def test_wrappers_take_packed_weights_and_one_that_the_loss_ignores_decays(tx):
+    packed = dosa.pack({"used": WEIGHTS["embed"], "ignored": WEIGHTS["embed"]})
+    step = dosa.value_and_step(lambda params, _: jnp.mean(params["used"] ** 2), tx)
+    losses, new, _ = train(step, packed, tx.init(packed), TOKENS[:3])
+    assert losses[-1] < 0.9 * losses[0]
+    assert rms(dosa.unpack(new["ignored"])) / rms(WEIGHTS["embed"]) == pytest.approx(0.97, 0.003)
+
+
+def test_a_state_converts_beside_packed_weights():
+    adamw = optax.adamw(0.01)
+    _, old = adamw.update(WEIGHTS, adamw.init(WEIGHTS), WEIGHTS)
+    chex.assert_trees_all_equal(*(dosa.convert(old, dosa.dosa(0.01), x) for x in (PACKED, WEIGHTS)))
