@@ -34,7 +34,7 @@ class Data:
     arrays: Path | None = None
     """For vit: a folder with CIFAR-100 as train.npz and test.npz."""
     ratings: Path | None = None
-    """For recommender: MovieLens's ratings.csv, with the user, the film, the rating and the time."""
+    """For recommender: MovieLens's ratings.csv, with the user, film, rating and time."""
 
     def path(self, name: str) -> Path:
         if (path := getattr(self, name)) is None or not path.exists():
