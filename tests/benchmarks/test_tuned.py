@@ -13,6 +13,8 @@ from benchmarks.tuned.contenders import CONTENDERS
 from benchmarks.tuned.lanes import Setting, Trainer
 from examples.cli import InputError
 
+pytestmark = pytest.mark.slow
+
 START = Setting(rate=1.0, b2=0.99, decay=2.0, warmup=0.1, seed=0)
 POINTS = np.random.default_rng(0).normal(size=(64, 64)).astype(np.float32)
 IDENTITY = workloads.Workload(
