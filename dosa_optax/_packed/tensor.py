@@ -56,7 +56,8 @@ class Packed:
 
     def arrays(self) -> dict[str, jax.Array | None]:
         """Their names carry the format, so a checkpoint cannot be read as another by mistake."""
-        names = "codes", "low_bits", "scales"
+        # Optax 0.2.6 casts injected hyperparameters to the first leaf's dtype, so it is a float.
+        names = "scales", "codes", "low_bits"
         return {f"{x}_v{FORMAT_VERSION}_{self.bits}bit": getattr(self, x) for x in names}
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[object, object]], tuple[int, jnp.dtype]]:
@@ -65,7 +66,7 @@ class Packed:
 
     @classmethod
     def tree_unflatten(cls, static: tuple[int, jnp.dtype], arrays: list[jax.Array]) -> "Packed":
-        return cls(arrays[0], arrays[1], arrays[2], *static)
+        return cls(arrays[1], arrays[2], arrays[0], *static)
 
 
 def is_packed(node: object) -> bool:
