@@ -32,7 +32,7 @@ def pack(params: Tree, bits: int = 10, *, mask: Mask = None) -> Tree:
       params: the parameters, which may be packed already. They are not consumed. For the shapes
         alone, call this under `jax.eval_shape`.
       bits: 8, 10 or 12. Small learning rates need the most.
-      mask: False for the tensors to leave alone, as a tree, a function or patterns of names.
+      mask: the tensors to pack, as a tree, a function or patterns of names. None is all.
         Vectors, and tensors with under 64 rows or 16 columns, are always left alone.
 
     Raises:
@@ -129,12 +129,7 @@ def _spec(sharding: jax.sharding.Sharding) -> tuple[tuple[str, ...], ...]:
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _nearest(x: jax.Array, bits: int, dtype: jnp.dtype, like: jax.NamedSharding | None) -> Packed:
     def placed(array: jax.Array) -> jax.Array:
-        if like is None:
-            return array
-        place = (
-            jax.sharding.reshard if like.mesh.explicit_axes else jax.lax.with_sharding_constraint
-        )
-        return place(array, placement.sharding_on(like.mesh, _spec(like), array.shape))
+        return array if like is None else placement.constrain(array, _spec(like), like.mesh)
 
     low = jnp.zeros(low_packing(x.shape, bits).words_shape, jnp.int32) if bits > 8 else None
     scales = jnp.zeros((*x.shape[:-1], -(-x.shape[-1] // GROUP)), jnp.bfloat16)

@@ -60,7 +60,7 @@ def allocate(blueprint: Blueprint, params: Any) -> Any:
             device = sharding_on(mesh, spec, slot.shape)
             return jnp.full(slot.shape, slot.fill, slot.dtype, device=device)
         array = jnp.full(slot.shape, slot.fill, slot.dtype)
-        return _constrain(array, spec, mesh) if any(spec) else array
+        return constrain(array, spec, mesh) if any(spec) else array
 
     return jax.tree.map(create, blueprint.slots)
 
@@ -86,15 +86,13 @@ def keep_sharded(state: Any, inputs: Any) -> Any:
     mesh, layout = mesh_around(inputs), state.blueprint.layout
     if mesh is None or mesh.explicit_axes or not _names_this_mesh(layout, mesh):
         return state
-    return jax.tree.map(
-        lambda x, slot: _constrain(x, slot.spec, mesh), state, state.blueprint.slots
-    )
+    return jax.tree.map(lambda x, slot: constrain(x, slot.spec, mesh), state, state.blueprint.slots)
 
 
 def held_to(array: jax.Array, spec: Spec | None) -> jax.Array:
     """Stops XLA from sharding `array` otherwise. None leaves it free."""
     mesh = mesh_around(array)
-    return array if spec is None or mesh is None else _constrain(array, spec, mesh)
+    return array if spec is None or mesh is None else constrain(array, spec, mesh)
 
 
 def differs_from_pool(layout: Layout, tensor: Tensor, inputs: Any) -> bool:
@@ -163,7 +161,7 @@ def _names_this_mesh(layout: Layout, mesh: AbstractMesh) -> bool:
     return bool(names) and names <= set(mesh.axis_names)
 
 
-def _constrain(array: jax.Array, spec: Spec, mesh: AbstractMesh) -> jax.Array:
+def constrain(array: jax.Array, spec: Spec, mesh: Mesh | AbstractMesh) -> jax.Array:
     kind = mesh.explicit_axes or mesh.auto_axes
     spec = tuple(tuple(axis for axis in axes if axis in kind) for axes in spec)
     place = jax.sharding.reshard if mesh.explicit_axes else jax.lax.with_sharding_constraint
