@@ -51,7 +51,7 @@ class Options(TrainOptions):
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
     """Of the weights. Only DOSA's step rounds bfloat16 at random."""
     weight_bits: Literal[8, 10, 12] | None = None
-    """Hold the weights in this many bits, and only compute in --dtype. 10 suits most jobs."""
+    """Hold the weights in this many bits, and only compute in --dtype. Take the most that fit."""
     budget: str | None = None  # type: ignore[assignment]
     """DOSA's state, if not its default: a share of AdamW's, such as 10%, or a size, as 2GiB."""
     learning_rate: float = 2e-4
