@@ -85,8 +85,8 @@ def dosa_with(**options: Any) -> Callable[[Hyper], optax.GradientTransformation]
     return make
 
 
-def _embedding_first(name: str, tier: str) -> float:
-    return 1.0 + ("embed" in name)
+def _first(part: str) -> Callable[[str, str], float]:
+    return lambda name, tier: 1.0 + (part in name)
 
 
 _ORTHOGONAL = dosa_with(orthogonalize="auto")
@@ -94,7 +94,8 @@ _ORTHOGONAL = dosa_with(orthogonalize="auto")
 _CHOICES: dict[str, Any] = {
     "lcb": "horizon",
     "random": random_gain,
-    "embedding-first": _embedding_first,
+    "embedding-first": _first("embed"),
+    "experts-first": _first("experts"),
 }
 
 CONTENDERS = {

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from benchmarks.quality.models import MLP, ViT
+from benchmarks.quality.models import ViT
+from benchmarks.tuned.models import Experts, Recommender
 from examples import attention, gpt, images, llama, llama_weights, text
 from examples.cli import InputError
 
@@ -26,7 +27,7 @@ _untied = functools.partial(gpt.GPTConfig, tie_head=False, use_bias=False)
 @dataclasses.dataclass(frozen=True)
 class Data:
     corpus: Path | None = None
-    """For the lm workloads: the file that `python -m benchmarks.tuned.tokens corpus` wrote."""
+    """For experts and the lm workloads: the file that `python -m benchmarks.tuned.tokens corpus` wrote."""
     finetune_tokens: Path | None = None
     """For finetune: the file that `python -m benchmarks.tuned.tokens finetune` wrote."""
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -173,17 +174,6 @@ def vit(data: Data) -> Workload:
     )
 
 
-class Recommender(nn.Module):
-    """From a user and the last films that they rated to the next, through one table for both."""
-
-    rows: int
-    films: int
-
-    @nn.compact
-    def __call__(self, ids: jax.Array) -> jax.Array:
-        return MLP((128,), self.films, name="tower")(nn.Embed(self.rows, 64, name="embed")(ids))
-
-
 def recommender(data: Data) -> Workload:
     """Only the 2,000 commonest films count, and a random tenth of the examples is held out."""
     users, films, times = np.loadtxt(
@@ -210,6 +200,20 @@ def recommender(data: Data) -> Workload:
     )
 
 
+def experts(data: Data) -> Workload:
+    """DOSA is not told of the experts' axis, so they share their factors."""
+    train, heldout = _windows(data.path("corpus"), HELDOUT_TOKENS, context=4)
+    return _classifier(
+        Experts(int(train.max()) + 1),
+        *((rows[:, :-1], rows[:, -1]) for rows in (train, heldout["loss"])),
+        batch_size=128,
+        steps=1500,
+        search_steps=1500,
+        rate=0.008,
+        decay=0.5,
+    )
+
+
 WORKLOADS = {
     "lm-small": lm_small,
     "lm": lm,
@@ -217,4 +221,5 @@ WORKLOADS = {
     "finetune": finetune,
     "vit": vit,
     "recommender": recommender,
+    "experts": experts,
 }
