@@ -27,7 +27,7 @@ _untied = functools.partial(gpt.GPTConfig, tie_head=False, use_bias=False)
 @dataclasses.dataclass(frozen=True)
 class Data:
     corpus: Path | None = None
-    """For experts and the lm workloads: the file that `python -m benchmarks.tuned.tokens corpus` wrote."""
+    """For experts and the lm workloads: what `python -m benchmarks.tuned.tokens corpus` made."""
     finetune_tokens: Path | None = None
     """For finetune: the file that `python -m benchmarks.tuned.tokens finetune` wrote."""
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
