@@ -107,7 +107,8 @@ CONTENDERS = {
     "dosa": Contender(dosa_with()),
     "dosa-orthogonal": Contender(_ORTHOGONAL),
     "dosa-orthogonal-0.65": Contender(_ORTHOGONAL, like="dosa-orthogonal", length=0.65),
-    **{f"dosa-{x}%": Contender(dosa_with(budget=f"{x}%")) for x in (0, 1, 3, 10, 25, 50)},
+    **{f"dosa-{x}%": Contender(dosa_with(budget=f"{x}%")) for x in (0, 1, 3)},
+    **{f"dosa-{x}%": Contender(dosa_with(budget=f"{x}%"), like="dosa") for x in (10, 25, 50)},
     "dosa-float32-momentum": Contender(
         dosa_with(budget="70%", momentum="float32", promotion=False), like="dosa"
     ),
