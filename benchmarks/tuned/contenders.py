@@ -107,6 +107,9 @@ CONTENDERS = {
     "dosa": Contender(dosa_with()),
     "dosa-orthogonal": Contender(_ORTHOGONAL),
     "dosa-orthogonal-0.65": Contender(_ORTHOGONAL, like="dosa-orthogonal", length=0.65),
+    "dosa-orthogonal-8-bit": Contender(
+        dosa_with(orthogonalize="auto", budget="20%", promotion=False), like="dosa-orthogonal"
+    ),
     **{f"dosa-{x}%": Contender(dosa_with(budget=f"{x}%")) for x in (0, 1, 3)},
     **{f"dosa-{x}%": Contender(dosa_with(budget=f"{x}%"), like="dosa") for x in (10, 25, 50)},
     "dosa-float32-momentum": Contender(
