@@ -47,6 +47,7 @@ def summarize(
     optimizers: tuple[str, ...] = tuple(CONTENDERS),
     results: Path = RESULTS,
     plot: Path | None = None,
+    by_step: bool = False,
 ) -> None:
     """Prints a Markdown table for each workload that has finished runs.
 
@@ -55,13 +56,14 @@ def summarize(
         optimizers: Names from contenders.py.
         results: The folder of recorded runs.
         plot: An image file to draw the first workload's curves in.
+        by_step: Print the loss during training, in place of the final loss and the settings.
     """
-    found = {}
+    found, table = {}, summary.by_step if by_step else summary.table
     for workload in workloads:
         done = summary.finished(Records(results / f"tuned-{workload}.jsonl").matching())
         if chosen := {name: done[name] for name in optimizers if name in done}:
             found[workload] = chosen
-            print(f"### {workload}\n\n{summary.table(chosen)}\n")
+            print(f"### {workload}\n\n{table(chosen)}\n")
     if not found:
         raise InputError(f"{results} holds no such runs. Make some with the run command.")
     if plot is not None:

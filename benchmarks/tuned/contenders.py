@@ -106,7 +106,7 @@ CONTENDERS = {
     "galore": Contender(galore, 2),
     "dosa": Contender(dosa_with()),
     "dosa-orthogonal": Contender(_ORTHOGONAL),
-    "dosa-orthogonal-0.65": Contender(_ORTHOGONAL, like="dosa-orthogonal", length=0.65),
+    "dosa-orthogonal-0.6": Contender(_ORTHOGONAL, like="dosa-orthogonal", length=0.6),
     "dosa-orthogonal-8-bit": Contender(
         dosa_with(orthogonalize="auto", budget="20%", promotion=False), like="dosa-orthogonal"
     ),

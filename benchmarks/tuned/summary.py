@@ -36,13 +36,22 @@ def table(results: dict[str, list[Record]]) -> str:
     return markdown([row(*each) for each in results.items()])
 
 
+def by_step(results: dict[str, list[Record]]) -> str:
+    """The mean held-out loss during training. A shorter run's last cells are empty."""
+
+    def row(name: str, runs: list[Record]) -> dict[str, str]:
+        points = zip(*_mean_curve(runs), strict=True)
+        return {"optimizer": name} | {f"{step:,.0f}": f"{loss:.3f}" for step, loss in points}
+
+    return markdown([row(*each) for each in results.items()])
+
+
 def plot(results: dict[str, list[Record]], path: Path) -> None:
     """Each optimizer's mean held-out loss during training, from a fifth of the way on."""
     figure = Figure(figsize=(7, 4.2), layout="constrained")
     axes, longest = figure.subplots(), max(runs[0]["steps"] for runs in results.values())
     for name, runs in results.items():
-        curve = np.mean([run["curve"] for run in runs], axis=0)
-        steps = np.linspace(0, runs[0]["steps"], len(curve) + 1)[1:]
+        steps, curve = _mean_curve(runs)
         shown = steps >= longest / 5
         (line,) = axes.plot(steps[shown], curve[shown], label=name)
         if name == "adamw":
@@ -50,6 +59,11 @@ def plot(results: dict[str, list[Record]], path: Path) -> None:
     axes.set(xlabel="Steps", ylabel="Held-out loss")
     axes.legend(frameon=False)
     figure.savefig(path, dpi=120)
+
+
+def _mean_curve(runs: list[Record]) -> tuple[np.ndarray, np.ndarray]:
+    curve = np.mean([run["curve"] for run in runs], axis=0)
+    return np.linspace(0, runs[0]["steps"], len(curve) + 1)[1:], curve
 
 
 def _spread(runs: list[Record], field: str) -> str:

@@ -11,6 +11,7 @@ from benchmarks.harness.records import Records
 from benchmarks.tuned import search, summary, tokens, workloads
 from benchmarks.tuned.contenders import CONTENDERS
 from benchmarks.tuned.lanes import Setting, Trainer
+from benchmarks.tuned.models import Experts
 from examples.cli import InputError
 
 pytestmark = pytest.mark.slow
@@ -82,6 +83,23 @@ def test_a_search_resumes_and_reports_seeds_that_it_never_saw(tmp_path):
     mean = statistics.fmean([run["loss"] for run in results["untrained"]])
     assert f"{mean:.4f} ±" in summary.table(results).splitlines()[-1]
     assert dataclasses.replace(IDENTITY, train=POINTS + 1).setup != IDENTITY.setup
+
+
+def test_a_shorter_runs_losses_stand_under_their_own_steps():
+    long = [{"steps": 3000, "curve": [x, 3, 2]} for x in (4, 5)]
+    lines = summary.by_step({"long": long, "short": [{"steps": 2000, "curve": [4, 1]}]})
+    header, _, *rows = (line.replace("|", " ").split() for line in lines.splitlines())
+    assert header == ["optimizer", "1,000", "2,000", "3,000"]
+    assert rows == [["long", "4.500", "3.000", "2.000"], ["short", "4.000", "1.000"]]
+
+
+def test_a_token_trains_only_the_two_experts_that_it_is_routed_to():
+    model, context = Experts(vocabulary=32), np.arange(4)[None]
+    params = model.init(jax.random.key(0), context)
+    grads = jax.grad(lambda p: model.apply(p, context)[0, 0])(params)["params"]
+    up, down = (np.flatnonzero(grads[f"experts_{x}"].any((1, 2))) for x in ("up", "down"))
+    assert len(up) == 2
+    assert up.tolist() == down.tolist()
 
 
 def test_a_corpus_that_a_run_would_exhaust_is_refused(tmp_path):
