@@ -1,5 +1,6 @@
 """The one search that every optimizer gets. A run that is on record is not repeated."""
 
+import dataclasses
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -50,6 +51,7 @@ def best_others(losses: Losses, start: Setting) -> Setting:
 def compete(workload: Workload, name: str, records: Records, lanes: int) -> None:
     """Tunes one contender, and trains the reported seeds."""
     contender = CONTENDERS[name]
+    workload = dataclasses.replace(workload, steps=round(contender.length * workload.steps))
     trainer = Trainer(workload, contender, lanes)
 
     def over(steps: int) -> Losses:
@@ -70,7 +72,7 @@ def compete(workload: Workload, name: str, records: Records, lanes: int) -> None
 
         return losses
 
-    full = over(round(contender.length * workload.steps / trainer.stride) * trainer.stride)
+    full = over(workload.steps)
     if contender.like:
         if not (runs := records.matching(optimizer=contender.like, seed=SEEDS[0])):
             raise InputError(f"{name} takes the settings of {contender.like}. Run that first.")

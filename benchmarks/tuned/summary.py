@@ -37,11 +37,12 @@ def table(results: dict[str, list[Record]]) -> str:
 
 
 def by_step(results: dict[str, list[Record]]) -> str:
-    """The mean held-out loss during training. A shorter run's last cells are empty."""
+    """The mean held-out loss after each share of a run."""
 
     def row(name: str, runs: list[Record]) -> dict[str, str]:
-        points = zip(*_mean_curve(runs), strict=True)
-        return {"optimizer": name} | {f"{step:,.0f}": f"{loss:.3f}" for step, loss in points}
+        steps, curve = _mean_curve(runs)
+        losses = {f"{x:.0%}": f"{y:.3f}" for x, y in zip(steps / steps[-1], curve, strict=True)}
+        return {"optimizer": name, "steps": f"{steps[-1]:g}"} | losses
 
     return markdown([row(*each) for each in results.items()])
 
