@@ -28,7 +28,8 @@ class Whole(NamedTuple):
         return dosa.pack(params, self.bits) if self.bits < 16 else params, None
 
     def join(self, trained: Tree, frozen: None) -> Tree:
-        return trained
+        # The workload chooses the dtype of its products, so that only the weights differ.
+        return optax.tree.cast(trained, jnp.float32)
 
 
 class LoRA(NamedTuple):
