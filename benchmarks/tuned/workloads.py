@@ -29,9 +29,9 @@ class Data:
     corpus: Path | None = None
     """For experts and the lm workloads: what `python -m benchmarks.tuned.tokens corpus` made."""
     finetune_tokens: Path | None = None
-    """For finetune: the file that `python -m benchmarks.tuned.tokens finetune` wrote."""
+    """For the fine-tunes: what `python -m benchmarks.tuned.tokens finetune` wrote."""
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """For finetune: a name on the Hugging Face Hub, or a folder."""
+    """For the fine-tunes: a name on the Hugging Face Hub, or a folder."""
     arrays: Path | None = None
     """For vit: a folder with CIFAR-100 as train.npz and test.npz."""
     ratings: Path | None = None
@@ -122,26 +122,35 @@ def lm_50m(data: Data) -> Workload:
     return _lm(data, config, batch_size=32, steps=1500, search_steps=0, rate=0.001, decay=0.5)
 
 
-def finetune(data: Data) -> Workload:
-    """The seed sets only the order of the data. Whatever holds the weights, products are 16-bit."""
-    train, heldout = _windows(data.path("finetune_tokens"), HELDOUT_TOKENS // 4)
+def _finetune(data: Data, dtype: Any, context: int, heldout_rows: int, **settings: Any) -> Workload:
+    """The seed sets only the order of the data and the rounding. `dtype` is the products'."""
+    train, heldout = _windows(data.path("finetune_tokens"), heldout_rows * context, context)
     folder = llama_weights.find_model(data.model)
     config = llama_weights.load_config(folder)
-    fused = attention.has_fused_kernel(jax.devices()[0], jnp.bfloat16, config.head_width)
+    fused = attention.has_fused_kernel(jax.devices()[0], dtype, config.head_width)
     config = dataclasses.replace(config, fused_attention=fused)
     return Workload(
         lambda key, pretrained: optax.tree.cast(pretrained, jnp.float32),
-        lambda params, x: llama.next_token_loss(config, optax.tree.cast(params, jnp.bfloat16), x),
+        lambda params, x: llama.next_token_loss(config, optax.tree.cast(params, dtype), x),
         train,
         heldout,
-        batch_size=8,
         steps=300,
         search_steps=0,
-        rate=2e-4,
         decay=0.0,
-        points=2,
         pretrained=llama_weights.load_params(folder, config, jnp.bfloat16),
         stacked=llama.stacked,
+        **settings,
+    )
+
+
+def finetune_small(data: Data) -> Workload:
+    """A CPU has no bfloat16 products, and time for only a few tokens a step."""
+    return _finetune(data, jnp.float32, 64, heldout_rows=128, batch_size=1, rate=1e-4, points=1)
+
+
+def finetune(data: Data) -> Workload:
+    return _finetune(
+        data, jnp.bfloat16, CONTEXT, heldout_rows=128, batch_size=8, rate=2e-4, points=2
     )
 
 
@@ -218,6 +227,7 @@ WORKLOADS = {
     "lm-small": lm_small,
     "lm": lm,
     "lm-50m": lm_50m,
+    "finetune-small": finetune_small,
     "finetune": finetune,
     "vit": vit,
     "recommender": recommender,
