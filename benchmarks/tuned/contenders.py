@@ -32,7 +32,7 @@ class Hyper(NamedTuple):
 class Contender(NamedTuple):
     """
     Attributes:
-      rate_scale: where its search starts, as a multiple of the workload's rate.
+      rate_scale: multiplies the workload's rate, where its search starts, or the rate of `like`.
       like: the contender whose tuned settings it takes, if it has no search of its own.
       length: the share of the workload's steps that it takes.
     """
@@ -117,6 +117,10 @@ CONTENDERS = {
     ),
     "dosa-bfloat16": Contender(dosa_with(), weights=Whole(16)),
     **{f"dosa-{bits}-bits": Contender(dosa_with(), weights=Whole(bits)) for bits in (12, 10, 8)},
+    **{
+        f"dosa-{name}-slow": Contender(dosa_with(), 0.1, Whole(bits), like=f"dosa-{name}")
+        for name, bits in (("bfloat16", 16), ("10-bits", 10), ("8-bits", 8))
+    },
     "untrained": Contender(lambda h: optax.set_to_zero(), like="adamw"),
     "lora": Contender(adamw, 8, LoRA(rank=24)),
     **{

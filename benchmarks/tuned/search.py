@@ -77,6 +77,7 @@ def compete(workload: Workload, name: str, records: Records, lanes: int) -> None
         if not (runs := records.matching(optimizer=contender.like, seed=SEEDS[0])):
             raise InputError(f"{name} takes the settings of {contender.like}. Run that first.")
         setting = Setting(*(runs[0][field] for field in Setting._fields))
+        setting = setting._replace(rate=setting.rate * contender.rate_scale)
     else:
         setting = Setting(
             workload.rate * contender.rate_scale, 0.99, workload.decay, 0.1, TUNING_SEED

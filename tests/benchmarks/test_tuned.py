@@ -85,6 +85,14 @@ def test_a_search_resumes_and_reports_seeds_that_it_never_saw(tmp_path):
     assert dataclasses.replace(IDENTITY, train=POINTS + 1).setup != IDENTITY.setup
 
 
+def test_a_slow_contender_takes_a_tenth_of_the_tuned_rate(tmp_path):
+    records = Records(tmp_path / "runs.jsonl", IDENTITY.setup)
+    records.append(optimizer="dosa-8-bits", **START._replace(rate=0.5, seed=1)._asdict())
+    search.compete(IDENTITY, "dosa-8-bits-slow", records, 1)
+    runs = records.matching(optimizer="dosa-8-bits-slow")
+    assert [(run["rate"], run["b2"]) for run in runs] == [(0.05, START.b2)] * 3
+
+
 def test_losses_during_training_are_means_over_the_seeds():
     lines = summary.by_step({"sgd": [{"steps": 3000, "curve": [x, 2]} for x in (4, 5)]})
     header, _, row = (line.replace("|", " ").split() for line in lines.splitlines())
