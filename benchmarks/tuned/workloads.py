@@ -20,6 +20,7 @@ from examples.cli import InputError
 
 Tree = Any
 CONTEXT, HELDOUT_TOKENS = 128, 65_536
+_FINETUNE_HELDOUT_ROWS = 128
 _LONG = {"steps": 10_000, "search_steps": 2000, "rate": 0.002, "decay": 2.0, "points": 20}
 _untied = functools.partial(gpt.GPTConfig, tie_head=False, use_bias=False)
 
@@ -122,9 +123,11 @@ def lm_50m(data: Data) -> Workload:
     return _lm(data, config, batch_size=32, steps=1500, search_steps=0, rate=0.001, decay=0.5)
 
 
-def _finetune(data: Data, dtype: Any, context: int, heldout_rows: int, **settings: Any) -> Workload:
+def _finetune(data: Data, dtype: Any, context: int, **settings: Any) -> Workload:
     """The seed sets only the order of the data and the rounding. `dtype` is the products'."""
-    train, heldout = _windows(data.path("finetune_tokens"), heldout_rows * context, context)
+    train, heldout = _windows(
+        data.path("finetune_tokens"), _FINETUNE_HELDOUT_ROWS * context, context
+    )
     folder = llama_weights.find_model(data.model)
     config = llama_weights.load_config(folder)
     fused = attention.has_fused_kernel(jax.devices()[0], dtype, config.head_width)
@@ -145,13 +148,11 @@ def _finetune(data: Data, dtype: Any, context: int, heldout_rows: int, **setting
 
 def finetune_small(data: Data) -> Workload:
     """A CPU has no bfloat16 products, and time for only a few tokens a step."""
-    return _finetune(data, jnp.float32, 64, heldout_rows=128, batch_size=1, rate=1e-4, points=1)
+    return _finetune(data, jnp.float32, 64, batch_size=1, rate=1e-4, points=1)
 
 
 def finetune(data: Data) -> Workload:
-    return _finetune(
-        data, jnp.bfloat16, CONTEXT, heldout_rows=128, batch_size=8, rate=2e-4, points=2
-    )
+    return _finetune(data, jnp.bfloat16, CONTEXT, batch_size=8, rate=2e-4, points=2)
 
 
 def _classifier(model: nn.Module, train: Tree, heldout: Tree, **settings: Any) -> Workload:
