@@ -94,10 +94,11 @@ def test_a_slow_contender_takes_a_tenth_of_the_tuned_rate(tmp_path):
 
 
 def test_losses_during_training_are_means_over_the_seeds():
-    lines = summary.by_step({"sgd": [{"steps": 3000, "curve": [x, 2]} for x in (4, 5)]})
-    header, _, row = (line.replace("|", " ").split() for line in lines.splitlines())
+    long = [{"steps": 3000, "curve": [x, 2]} for x in (4, 5)]
+    lines = summary.by_step({"long": long, "short": [{"steps": 2000, "curve": [4, 1]}]})
+    header, _, *rows = (line.replace("|", " ").split() for line in lines.splitlines())
     assert header == ["optimizer", "steps", "50%", "100%"]
-    assert row == ["sgd", "3000", "4.500", "2.000"]
+    assert rows == [["long", "3000", "4.500", "2.000"], ["short", "2000", "4.000", "1.000"]]
 
 
 def test_a_token_trains_only_the_two_experts_that_it_is_routed_to():
