@@ -118,6 +118,10 @@ CONTENDERS = {
     "dosa-bfloat16": Contender(dosa_with(), weights=Whole(16)),
     **{f"dosa-{bits}-bits": Contender(dosa_with(), weights=Whole(bits)) for bits in (12, 10, 8)},
     **{
+        f"dosa-{bits}-bits-as-bfloat16": Contender(dosa_with(), 1, Whole(bits), "dosa-bfloat16")
+        for bits in (12, 10)
+    },
+    **{
         f"dosa-{name}-slow": Contender(dosa_with(), 0.1, Whole(bits), like=f"dosa-{name}")
         for name, bits in (("bfloat16", 16), ("10-bits", 10), ("8-bits", 8))
     },
