@@ -31,7 +31,7 @@ def pack(params: Tree, bits: int = 10, *, mask: Mask = None) -> Tree:
     Args:
       params: the parameters, which may be packed already. They are not consumed. For the shapes
         alone, call this under `jax.eval_shape`.
-      bits: 8, 10 or 12. Small learning rates need the most.
+      bits: 8, 10 or 12. Fewer add more noise to each step, so take the most that fit.
       mask: the tensors to pack, as a tree, a function or patterns of names. None is all.
         Vectors, and tensors with under 64 rows or 16 columns, are always left alone.
 
