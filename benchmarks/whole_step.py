@@ -43,7 +43,7 @@ EARLY: dict[str, dict[str, Any]] = {
     "value_and_step": {},
     "pool": {},
     "max_norm": {"max_norm": 1.0},
-    "microbatches": {"max_norm": 1.0, "microbatches": 4},
+    "microbatches": {"max_norm": 1.0, "microbatches": 4, "batch_argnums": 1, "weigh": "equally"},
     **{kind: {} for kind in ("1%", "1%-10-bits", "1%-8-bits")},
 }
 BUDGETS = {"pool": "10%", "1%": "1%", "1%-10-bits": "1%", "1%-8-bits": "1%"}

@@ -123,7 +123,8 @@ def trainer_with(
             has_aux=True,
             max_norm=MAX_GRADIENT_NORM,
             microbatches=task.microbatches,
-            weigh=None if weigh is None else lambda model_state, batch, key: weigh(batch),
+            batch_argnums=2,
+            weigh="equally" if weigh is None else lambda model_state, batch, key: weigh(batch),
         )
     else:
         tx = clipped(optimizer)

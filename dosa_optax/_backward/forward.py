@@ -41,7 +41,7 @@ def unpacking(function: Callable[..., Tree]) -> Callable[..., Tree]:
         )
         forward = Backward(whole, results, [], ())
         order = Schedule([Segment(forward.nodes, None, [])], [], [], set(), set())
-        nothing = microbatches.split(((), {}), 1, lambda _: True)
+        nothing = microbatches.undivided(((), {}))
         return jax.tree.unflatten(
             treedef, Execution(forward, order, nothing, {}, {}).run(results, [])
         )

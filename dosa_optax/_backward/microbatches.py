@@ -1,7 +1,7 @@
 """Cutting a batch into microbatches, and averaging over them."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,9 @@ from dosa_optax._backward.arguments import Tree
 from dosa_optax._state.boxes import is_box
 
 Arguments = tuple[tuple[Tree, ...], dict[str, Tree]]
-Weigh = Callable[..., ArrayLike]
+# The weight of one microbatch, from its arguments.
+WeighFn = Callable[..., ArrayLike]
+Weigh = WeighFn | Literal["equally"]
 
 
 class Batch(NamedTuple):
@@ -30,7 +32,7 @@ class Batch(NamedTuple):
     join: Callable[[Sequence[Any]], Arguments]
     shares: jax.Array | None = None
 
-    def weighed(self, weigh: Weigh) -> "Batch":
+    def weighed(self, weigh: WeighFn) -> "Batch":
         def weight(arrays: list[jax.Array]) -> jax.Array:
             args, kwargs = self.join(arrays)
             found = weigh(*args, **kwargs)
@@ -89,63 +91,82 @@ def unless_weightless(
     return [fence(grad) if axis is None else grad for grad, axis in zip(grads, axes, strict=True)]
 
 
-def split(arguments: Arguments, count: int, accepts: Callable[[Batch], bool]) -> Batch:
-    """Example `i` goes to microbatch `i % count`, so that each stays spread over all devices.
+def undivided(arguments: Arguments) -> Batch:
+    return Batch(1, [], lambda _: arguments)
 
-    Args:
-      accepts: whether the loss can be traced on such microbatches.
-    """
-    paths, treedef = jax.tree.flatten_with_path(arguments)
+
+def split(arguments: Arguments, count: int, batch_argnums: tuple[int, ...]) -> Batch:
+    """Cuts the arrays of the batch, and splits the PRNG keys. The rest is passed whole."""
+    args, kwargs = arguments
+    if max(batch_argnums) > len(args):
+        raise ValueError(
+            f"`batch_argnums` names argument {max(batch_argnums)} of the loss, which got "
+            f"{len(args)} by position after `params`. Count the loss's arguments and not the "
+            "step's: `params` is 0, and the batch starts at 1."
+        )
+    by_place = dict(enumerate(args, 1))
+    paths, treedef = jax.tree.flatten_with_path((by_place, kwargs))
     leaves = [leaf for _, leaf in paths]
+    # An NNX variable is never a raw key, but the counters of two layers' keys look like one.
+    nodes = jax.tree.leaves((by_place, kwargs), is_leaf=is_box)
+    is_boxed = [is_box(node) for node in nodes for _ in jax.tree.leaves(node)]
 
-    def batch(stacks: dict[int, jax.Array]) -> Batch:
-        def join(arrays: Sequence[Any]) -> Arguments:
-            own = dict(zip(stacks, arrays, strict=True))
-            return jax.tree.unflatten(treedef, map(own.get, range(len(leaves)), leaves))
-
-        return Batch(count, list(stacks.values()), join)
-
-    if count == 1:
-        return batch({})
-    arrays = {k: x for k, x in enumerate(leaves) if isinstance(x, jax.Array | np.ndarray)}
-    nodes = jax.tree.leaves(arguments, is_leaf=is_box)
-    is_state = [is_box(node) for node in nodes for _ in jax.tree.leaves(node)]
-    cuttable = {k: x for k, x in arrays.items() if x.ndim and not is_state[k]}
-    if not cuttable:
-        raise ValueError(f"`microbatches={count}` needs a batch. Pass it to the step as an array.")
-    size = len(min(cuttable.values(), key=_may_be_key))
-
-    stacks = {}
-    for index, array in arrays.items():
-        if index in cuttable and len(array) == size and size and not size % count:
-            stacks[index] = jnp.reshape(array, (-1, count, *array.shape[1:])).swapaxes(0, 1)
-        elif _may_be_key(array):
-            stacks[index] = _split_keys(array, count)
-        elif index in cuttable:
+    stacks, shapes = {}, {}
+    for index, ((_, argument, *within), leaf) in enumerate(paths):
+        if not isinstance(leaf, jax.Array | np.ndarray):
+            continue
+        name = f"argument {argument.key!r}{jax.tree_util.keystr(tuple(within))}"
+        if leaf.ndim and argument.key in batch_argnums:
+            shapes[name] = leaf.shape
+            _require_one_size(shapes, count)
+            # Example `i` goes to microbatch `i % count`, so that each stays spread over devices.
+            stacks[index] = jnp.reshape(leaf, (-1, count, *leaf.shape[1:])).swapaxes(0, 1)
+        elif jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            stacks[index] = _split_keys(leaf, count)
+        elif _looks_like_raw_keys(leaf) and not is_boxed[index]:
             raise ValueError(
-                f"`microbatches={count}` cuts every array in the loss's arguments along its first "
-                f"axis, which must be one multiple of {count} in all. That at "
-                f"{jax.tree_util.keystr(paths[index][0][1:])} has shape {array.shape}. Change the "
-                "batch size, or let the loss close over an array that is no part of the batch. If "
-                "it changes between steps, call value_and_step inside your jitted function."
+                f"The loss's {name} may be a `jax.random.PRNGKey`, which all the microbatches "
+                "would share. Make keys with `jax.random.key`, or convert them with "
+                "`jax.random.wrap_key_data`. If it is no key, give it another dtype than uint32."
             )
-    # In a batch of two, only the loss can tell a `PRNGKey` from two uint32 labels.
-    doubtful = [k for k, x in cuttable.items() if _may_be_raw_key(x) and len(x) == size]
-    if doubtful and not accepts(batch(stacks)):
-        stacks |= {k: _split_keys(arrays[k], count) for k in doubtful}
-    return batch(stacks)
+        elif leaf.ndim and argument.key in kwargs:
+            raise ValueError(
+                f"The loss's {name} is an array passed by keyword. With microbatches, pass it by "
+                "position, so that `batch_argnums` can say whether it is part of the batch."
+            )
+    if not shapes:
+        raise ValueError(
+            f"`batch_argnums={batch_argnums}` names no array that has an axis to cut. Name the "
+            "arguments of the loss that are the batch, where `params` is 0."
+        )
+
+    def join(arrays: Sequence[Any]) -> Arguments:
+        own = dict(zip(stacks, arrays, strict=True))
+        parts = (own.get(index, leaf) for index, leaf in enumerate(leaves))
+        by_place, kwargs = jax.tree.unflatten(treedef, parts)
+        return tuple(by_place.values()), kwargs
+
+    return Batch(count, list(stacks.values()), join)
 
 
-def _may_be_raw_key(array: jax.Array | np.ndarray) -> bool:
-    return array.dtype == np.uint32 and array.shape == jax.eval_shape(jax.random.PRNGKey, 0).shape
+def _require_one_size(shapes: dict[str, tuple[int, ...]], count: int) -> None:
+    size, *others = {shape[0] for shape in shapes.values()}
+    if others or not size or size % count:
+        listed = ", and ".join(f"{name} has shape {shape}" for name, shape in shapes.items())
+        raise ValueError(
+            f"`microbatches={count}` cuts the batch along its first axis, which must be the same "
+            f"multiple of {count} in all its arrays. The loss's {listed}. Change the batch size, "
+            "or pass what is no part of the batch in an argument outside `batch_argnums`."
+        )
 
 
-def _may_be_key(array: jax.Array | np.ndarray) -> bool:
-    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key) or _may_be_raw_key(array)
+def _looks_like_raw_keys(array: jax.Array | np.ndarray) -> bool:
+    key = jax.eval_shape(jax.random.PRNGKey, 0)
+    return array.dtype == key.dtype and array.shape[-1:] == key.shape
 
 
 def _split_keys(keys: jax.Array | np.ndarray, count: int) -> jax.Array:
-    if not keys.ndim or _may_be_raw_key(keys):
+    if not keys.ndim:
         return jax.random.split(keys, count)
     return jax.vmap(lambda keys: _split_keys(keys, count), out_axes=1)(keys)
 

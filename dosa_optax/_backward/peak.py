@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, get_args
 
 import jax
@@ -112,6 +112,7 @@ def peak_memory(
     has_aux: bool = False,
     max_norm: float | None = None,
     microbatches: int = 1,
+    batch_argnums: int | Sequence[int] = (),
     weigh: Weigh | None = None,
     offload: bool | None = None,
     **options: Any,
@@ -122,8 +123,8 @@ def peak_memory(
     of their own.
 
     Args:
-      loss_fn: as for `value_and_step`, like `has_aux`, `max_norm`, `microbatches`, `weigh` and
-        `offload`.
+      loss_fn: as for `value_and_step`, like `has_aux`, `max_norm`, `microbatches`,
+        `batch_argnums`, `weigh` and `offload`.
       params: the parameters, or `jax.ShapeDtypeStruct`s of them, packed or not.
       *args: the loss function's other arguments, likewise.
       tx: your optimizer. None is `dosa(**options)`.
@@ -168,6 +169,7 @@ def peak_memory(
             has_aux=has_aux,
             max_norm=max_norm,
             microbatches=microbatches,
+            batch_argnums=batch_argnums,
             weigh=weigh,
             offload=offload,
         )

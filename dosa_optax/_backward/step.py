@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+from collections.abc import Sequence
 
 import jax
 import optax
@@ -15,9 +16,19 @@ from dosa_optax._backward.microbatches import Arguments, Batch, Weigh
 from dosa_optax._backward.recipe import Outcome, Recipe, dosa_states
 from dosa_optax._backward.rewrite import NeedsOrdinaryStep, rewritten
 from dosa_optax._backward.schedule import Placement, Schedule
-from dosa_optax._packed.trees import has_packed, unpack, unpacked_shapes
+from dosa_optax._packed.trees import has_packed, unpacked_shapes
 from dosa_optax._state.layout import UNMARKED
 from dosa_optax._state.trees import named_leaves
+
+_NEEDS_ARGNUMS = (
+    "`batch_argnums`, the arguments of the loss to cut. For `loss_fn(params, x, y)`, pass "
+    "`batch_argnums=(1, 2)`."
+)
+_NEEDS_WEIGH = (
+    '`weigh`. If the loss is a plain mean over the examples, pass `weigh="equally"`. If it is a '
+    "mean over the tokens that count, pass a function that counts them in one microbatch, such as "
+    "`weigh=lambda tokens, mask: mask.sum()`."
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -25,6 +36,7 @@ class Step(Recipe):
     """The result of `value_and_step`. Call it, or `jax.jit` it."""
 
     microbatches: int
+    batch_argnums: tuple[int, ...]
     weigh: Weigh | None
     offload: bool | None
 
@@ -55,27 +67,22 @@ class Step(Recipe):
             outcome = self.ordinary(params, state, batch)
         _warn_of_unmarked_stacks(unpacked_shapes(params), order)
         loss = outcome.loss
-        if batch.stacks or self.weigh:
+        if batch.stacks or batch.shares is not None:
             loss = batch.mean(loss if batch.stacks else loss[None])
         return ((loss, outcome.aux) if self.has_aux else loss, outcome.params, outcome.state), order
 
     def batch(self, params: Tree, given: Arguments) -> Batch:
-        def accepts(batch: Batch) -> bool:
-            first = [stack[0] for stack in batch.stacks]
-            try:
-                jax.eval_shape(lambda: self.gradients(batch, unpack(params), first))
-            except (TypeError, ValueError):
-                return False
-            return True
-
         arguments.require_arrays(params)
         if has_packed(params) and not self.stochastic_rounding:
             raise ValueError(
                 "Packed weights would lose every small update without `stochastic_rounding`. "
                 "Leave that argument out."
             )
-        batch = microbatches.split(given, self.microbatches, accepts)
-        return batch.weighed(self.weigh) if self.weigh else batch
+        if self.microbatches == 1:
+            batch = microbatches.undivided(given)
+        else:
+            batch = microbatches.split(given, self.microbatches, self.batch_argnums)
+        return batch.weighed(self.weigh) if callable(self.weigh) else batch
 
     def _attempt(self, params: Tree, state: Tree, batch: Batch) -> tuple[Outcome | None, Schedule]:
         """The outcome is None if the step must be the ordinary one."""
@@ -103,6 +110,7 @@ def value_and_step(
     has_aux: bool = False,
     max_norm: ArrayLike | None = None,
     microbatches: int = 1,
+    batch_argnums: int | Sequence[int] = (),
     weigh: Weigh | None = None,
     offload: bool | None = None,
     stochastic_rounding: bool = True,
@@ -122,11 +130,14 @@ def value_and_step(
       has_aux: `loss_fn` returns `(loss, aux)`, and so does the step in place of the loss.
       max_norm: scales each layer's gradient of each tensor by `max_norm / max(max_norm, its own
         norm, the last step's global norm)`. This step's global norm is known too late.
-      microbatches: cuts every array in `args` into this many parts along its first axis, and
-        averages their losses and gradients. A PRNG key is split, NNX state is not cut, and `aux`
-        comes back stacked.
-      weigh: `(*args) -> weight` of one microbatch, such as its count of labelled tokens. The
-        loss and the gradient are then weighted means, and a weight of 0 counts for nothing.
+      microbatches: cuts the batch into this many parts, and averages their losses and gradients.
+        More than one needs `batch_argnums` and `weigh`. Each part gets PRNG keys of its own, and
+        `aux` comes back stacked.
+      batch_argnums: which arguments of `loss_fn` are the batch, counted as `jax.grad` counts, so
+        that `params` is 0. Their arrays are cut along the first axis, and no others are.
+      weigh: `"equally"` for a loss that is a plain mean over the examples. For a masked mean,
+        `(*args) -> weight` of one microbatch, such as its count of labelled tokens. A weight of 0
+        counts for nothing.
       offload: with microbatches, keep what they save for each layer's backward pass in the host's
         memory. None does so for each array of which a microbatch saves over 64 MiB.
       stochastic_rounding: round 16-bit parameters at random, as `stochastic_round` does.
@@ -151,16 +162,43 @@ def value_and_step(
     if max_norm is not None:
         _checks.require_number("max_norm", max_norm, "(0, inf)")
     _checks.require_integer("microbatches", microbatches, 1)
-    if weigh is not None and not callable(weigh):
-        raise TypeError(
-            "`weigh` must be a function of the loss's arguments after `params`, such as "
-            f"`lambda tokens, mask: mask.sum()`; got {weigh!r}."
-        )
+    argnums = _checked_argnums(batch_argnums)
+    _check_weigh(weigh)
+    if microbatches > 1 and (not argnums or weigh is None):
+        missing = [_NEEDS_ARGNUMS] * (not argnums) + [_NEEDS_WEIGH] * (weigh is None)
+        raise ValueError(f"`microbatches={microbatches}` needs " + " It also needs ".join(missing))
     if not isinstance(offload, bool | None):
         raise TypeError(f"`offload` must be True, False or None; got {offload!r}.")
     return Step(
-        loss_fn, tx, has_aux, max_norm, stochastic_rounding, int(microbatches), weigh, offload
+        loss_fn,
+        tx,
+        has_aux,
+        max_norm,
+        stochastic_rounding,
+        int(microbatches),
+        argnums,
+        weigh,
+        offload,
     )
+
+
+def _checked_argnums(given: int | Sequence[int]) -> tuple[int, ...]:
+    argnums = tuple(given) if isinstance(given, Sequence) else (given,)
+    if not all(type(place) is int and place > 0 for place in argnums):
+        raise ValueError(
+            "`batch_argnums` must be positions among the loss's arguments, from 1, since `params` "
+            f"is 0; got {given!r}."
+        )
+    return argnums
+
+
+def _check_weigh(weigh: Weigh | None) -> None:
+    is_equally = isinstance(weigh, str) and weigh == "equally"
+    if not (weigh is None or is_equally or callable(weigh)):
+        raise TypeError(
+            '`weigh` must be "equally", or a function of the loss\'s arguments after `params`, '
+            f"such as `lambda tokens, mask: mask.sum()`; got {weigh!r}."
+        )
 
 
 def _warn_of_unmarked_stacks(params: Tree, order: Schedule) -> None:

@@ -12,6 +12,7 @@ import optax
 import pytest
 
 import dosa_optax as dosa
+from tests.backward.steps import in_parts
 from tests.support import normal_tree
 
 PARAMS = normal_tree({"w": (4, 4, 4), "v": (4, 4, 4), "bias": (4, 4), "head": (4, 4)}, scale=0.4)
@@ -144,7 +145,7 @@ def compare(loss, tx=SGD, microbatches=1):
         updates, state = tx.update(grads, state, params)
         return value, optax.apply_updates(params, updates), state
 
-    step, state = dosa.value_and_step(loss, tx, microbatches=microbatches), tx.init(PARAMS)
+    step, state = dosa.value_and_step(loss, tx, **in_parts(microbatches)), tx.init(PARAMS)
     ours, theirs = (jax.jit(each)(PARAMS, state, X) for each in (step, ordinary))
     for a, b in zip(*map(jax.tree.leaves, (ours, theirs)), strict=True):
         np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4 * max(np.abs(b).max(), 0.1))
@@ -222,7 +223,7 @@ def test_a_ref_that_outlives_the_loss_sees_the_microbatches_in_order():
         ref[...] = 2 * ref[...] + 1
         return scan(x, params["w"]).sum() + ref[...] * params["head"].sum()
 
-    step = dosa.value_and_step(loss, optax.sgd(1.0), microbatches=2)
+    step = dosa.value_and_step(loss, optax.sgd(1.0), **in_parts(2))
     params = jax.jit(step)(PARAMS, step.tx.init(PARAMS), X)[1]
     np.testing.assert_allclose(params["head"], PARAMS["head"] - (1 + 3) / 2, rtol=1e-6)
     assert ref[...] == 3
@@ -241,7 +242,7 @@ def test_ordered_effects_of_the_backward_pass_take_the_ordinary_step():
 
     watched.defvjp(lambda x: (note("f", x), None), lambda _, g: (note("b", g),))
     loss = loss_of([("plain", functools.partial(scan, layer=lambda x, w: layer(watched(x), w)))])
-    step = dosa.value_and_step(loss, SGD, microbatches=2)
+    step = dosa.value_and_step(loss, SGD, **in_parts(2))
     with pytest.warns(UserWarning, match="ordinary step.*effects"):
         jax.block_until_ready(jax.jit(step)(PARAMS, SGD.init(PARAMS), X))
     jax.effects_barrier()
@@ -323,7 +324,7 @@ class TestMeshes:
 
     def test_an_explicit_mesh_with_weights_on_none_and_offloaded_inputs(self):
         expected = PARAMS["w"] - 0.05 * jax.grad(lambda stack: scan(X, stack).sum())(PARAMS["w"])
-        step = dosa.value_and_step(lambda s, x: scan(x, s).sum(), SGD, microbatches=2, offload=True)
+        step = dosa.value_and_step(lambda s, x: scan(x, s).sum(), SGD, **in_parts(2), offload=True)
         stack, state = jax.device_get((PARAMS["w"], SGD.init(PARAMS["w"])))
         with jax.set_mesh(jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Explicit,))):
             new = jax.jit(step)(stack, state, jax.device_put(X, jax.P()))[1]

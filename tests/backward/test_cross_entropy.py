@@ -10,6 +10,7 @@ import optax
 import pytest
 
 import dosa_optax as dosa
+from tests.backward.steps import in_parts
 
 RNG = np.random.default_rng(0)
 HIDDEN, HEAD = (RNG.normal(size=shape).astype("f4") for shape in [(8, 5, 8), (8, 37)])
@@ -74,7 +75,7 @@ def test_the_head_steps_inside_the_backward_pass(tied, microbatches):
         return entropy(x, params["embed"].T if tied else params["head"], tokens[:, ::-1])
 
     chunked = functools.partial(loss, functools.partial(dosa.chunked_cross_entropy, chunk=10))
-    step = dosa.value_and_step(chunked, optax.sgd(1.0), microbatches=microbatches)
+    step = dosa.value_and_step(chunked, optax.sgd(1.0), **in_parts(microbatches))
     traced = jax.jit(step).trace(params, step.tx.init(params), LABELS)
     grads = jax.jit(jax.grad(loss, 1), static_argnums=0)(whole, params, LABELS)
     new = traced.lower().compile()(params, step.tx.init(params), LABELS)[1]

@@ -13,6 +13,7 @@ import optax
 import pytest
 
 import dosa_optax as dosa
+from tests.backward.steps import in_parts
 from tests.support import abstract, state_bytes
 
 PARAMS = abstract({"embed": (2000, 16), "layers": (16, 16, 16)})
@@ -50,7 +51,7 @@ def test_a_step_that_does_not_fit_names_its_largest_arrays():
         _ = peaks.largest_budget
 
     chunked = functools.partial(decoder, chunk=50)
-    mended = dosa.peak_memory(chunked, PARAMS, TOKENS, tx=SGD, microbatches=2, offload=True)
+    mended = dosa.peak_memory(chunked, PARAMS, TOKENS, tx=SGD, **in_parts(2), offload=True)
     assert mended.dosa.total < peaks.dosa.total - sizes(peaks)["logits"]
     assert (
         mended.host == sizes(peaks)["saved layer inputs"] == 2 * sizes(mended)["saved layer inputs"]
@@ -111,7 +112,8 @@ def loss(stack, x):
     return jax.lax.scan(jax.checkpoint(lambda x, w: (x @ w, None)), x, stack)[0].sum()
 for count in 2, 8:
     stack, x = (jax.ShapeDtypeStruct((n, 1024, 1024), "f4") for n in (64, count))
-    options = {"tx": optax.sgd(0.1), "microbatches": count, "accelerator": "h100"}
+    options = {"tx": optax.sgd(0.1), "microbatches": count, "batch_argnums": 1, "weigh": "equally"}
+    options["accelerator"] = "h100"
     print(dosa.peak_memory(loss, stack, x, **options).dosa.total / 2**20)
 """
     environment = {k: v for k, v in os.environ.items() if k not in ("JAX_PLATFORMS", "XLA_FLAGS")}

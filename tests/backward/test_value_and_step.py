@@ -14,6 +14,7 @@ from jax.sharding import AxisType, NamedSharding
 
 import dosa_optax as dosa
 from dosa_optax._backward import graph
+from tests.backward.steps import in_parts
 from tests.support import EVERY_OTHER_STEP, abstract, normal_tree, state_bytes
 
 SHAPES = {"embed": (48, 64), "layers": {"w": (3, 64, 64), "b": (3, 64)}}
@@ -85,7 +86,7 @@ DECAYING = optimizer(weight_decay=0.5, mask={"embed": False, "layers": True})
 
 @pytest.mark.parametrize("microbatches", [1, 4])
 def test_a_scan_with_tied_weights_trains_as_the_ordinary_step_does(microbatches):
-    why, state = compare(tied_loss, DECAYING, microbatches=microbatches)
+    why, state = compare(tied_loss, DECAYING, **in_parts(microbatches))
     assert why == {
         "embed": "no scan goes through its layers",
         "layers/b": "each layer has only a vector",
@@ -130,7 +131,7 @@ def twice(x, layers):
 )
 def test_other_ways_to_scan(through, microbatches, why):
     loss = functools.partial(tied_loss, through=through)
-    found = compare(loss, SIMPLE, microbatches=microbatches)[0]["layers/w"]
+    found = compare(loss, SIMPLE, **in_parts(microbatches))[0]["layers/w"]
     assert why in found if why else found is None
 
 
@@ -142,7 +143,7 @@ def test_an_unrolled_model(microbatches):
     params = normal_tree(
         {"embed": (48, 64), "layers": [{"w": (64, 64), "b": (64,)}] * 2}, scale=0.2
     )
-    _, state = compare(*UNROLLED, params, microbatches=microbatches)
+    _, state = compare(*UNROLLED, params, **in_parts(microbatches))
     assert dosa.metrics(state)["promotions"] > 0
 
 
@@ -211,7 +212,7 @@ def test_unknown_jaxprs_take_the_ordinary_step(monkeypatch):
     monkeypatch.setattr(graph, "_BODIES", ("renamed",))
     monkeypatch.setattr(graph, "jaxprs_are_known", graph.jaxprs_are_known.__wrapped__)
     with pytest.warns(UserWarning, match="ordinary step"):
-        why, _ = compare(tied_loss, SIMPLE, microbatches=2, max_norm=1e9)
+        why, _ = compare(tied_loss, SIMPLE, **in_parts(2), max_norm=1e9)
     assert "jaxprs" in why["layers/w"]
 
 
@@ -274,7 +275,7 @@ def test_fsdp(kind):
         params = jax.device_put(
             PARAMS["layers"], {k: NamedSharding(mesh, s) for k, s in specs.items()}
         )
-        step = dosa.value_and_step(loss, tx, microbatches=2, max_norm=1e9)
+        step = dosa.value_and_step(loss, tx, **in_parts(2), max_norm=1e9)
         found = train(step, params, tx.init(params))
         assert step.explain(params, found[2], TOKENS[0]).rows[1].by_layer
     assert_alike(jax.device_get(found), expected)
@@ -305,20 +306,6 @@ def test_max_norm_follows_numpy_and_what_is_not_finite_counts_as_zero():
         np.testing.assert_allclose([*moved["stack"], moved["whole"]], expected / 1e8, rtol=1e-4)
         last = np.linalg.norm(pieces)
     assert dosa.metrics(state)["not_finite"] == 5
-
-
-def test_microbatches_split_every_array_and_a_key():
-    def loss(w, x, key, scale, *, y):
-        return scale * jnp.mean(w * x * y), (x, jax.random.normal(key))
-
-    tx, x = optax.sgd(1.0), jnp.arange(6.0)
-    step = dosa.value_and_step(loss, tx, has_aux=True, microbatches=3)
-    (value, (parts, draws)), w, _ = step(jnp.ones(()), tx.init(1.0), x, jax.random.key(0), 2, y=x)
-    np.testing.assert_allclose((value, w), (55 / 3, 1 - 55 / 3), rtol=1e-6)
-    assert parts.tolist() == [[0, 3], [1, 4], [2, 5]]
-    assert len(set(draws.tolist())) == 3
-    with pytest.raises(ValueError, match=r"microbatches=3.*\['y'\] has shape \(4,\)"):
-        step(jnp.ones(()), tx.init(1.0), x, jax.random.key(0), 2, y=x[:4])
 
 
 def test_bfloat16_is_rounded_as_stochastic_round_does():
@@ -384,5 +371,5 @@ def test_dropout_effects_and_injected_rates(microbatches):
         optax.scale_by_param_block_rms(),
     )
     loss = functools.partial(tied_loss, through=with_dropout)
-    assert compare(loss, tx, microbatches=microbatches)[0]["layers/w"] is None
+    assert compare(loss, tx, **in_parts(microbatches))[0]["layers/w"] is None
     assert len(seen) == 3 * len(TOKENS) * (microbatches + 1)

@@ -12,6 +12,7 @@ from flax import nnx
 from jax.sharding import AxisType, NamedSharding
 
 import dosa_optax as dosa
+from tests.backward.steps import in_parts
 from tests.backward.test_value_and_step import (
     PARAMS,
     SHAPES,
@@ -58,7 +59,7 @@ def layers_second(params, tokens):
     ("loss", "bits", "options"),
     [
         (tied_loss, 8, {}),
-        (chunked_loss, 10, {"microbatches": 2}),
+        (chunked_loss, 10, in_parts(2)),
         (jax.checkpoint(tied_loss), 12, {}),
     ],
 )
