@@ -5,14 +5,12 @@ from dosa_optax._alias import dosa, scale_by_dosa
 from dosa_optax._backward.cross_entropy import chunked_cross_entropy
 from dosa_optax._backward.forward import unpacking
 from dosa_optax._backward.peak import peak_memory
-from dosa_optax._backward.rounding import apply_updates, stochastic_round
 from dosa_optax._backward.stacks import find_stacked
 from dosa_optax._backward.step import value_and_step
 from dosa_optax._inspect.norms import with_norms
 from dosa_optax._inspect.plan import plan
 from dosa_optax._inspect.report import metrics, report
 from dosa_optax._options import Pins, Promotion, Sharding, Sketch, Stacked
-from dosa_optax._packed.trees import pack, unpack
 from dosa_optax._paper.calibrate import calibrate
 from dosa_optax._paper.choose import choose_clipping, choose_rule, choose_step_size
 from dosa_optax._paper.scoring import observe, predicted_descent
@@ -23,6 +21,8 @@ from dosa_optax._stages.blend import anchored_blend
 from dosa_optax._stages.select import lcb_select
 from dosa_optax._stages.sketch import sketch_moments
 from dosa_optax._states import check_state, state_shardings
+from dosa_optax._weights.rounding import apply_updates, stochastic_round
+from dosa_optax._weights.trees import pack, unpack
 
 __version__ = "0.1.0"
 

@@ -17,7 +17,6 @@ from dosa_optax._checks import (
 )
 from dosa_optax._division import UNASKED, Division, Request
 from dosa_optax._options import KernelAxes, Mask, Pins, Promotion, Sharding, Sketch, as_promotion
-from dosa_optax._packed.trees import unpacked_shapes
 from dosa_optax._stages import plumbing
 from dosa_optax._stages.anchor import factored_anchor
 from dosa_optax._stages.blend import Alpha, anchored_blend, scaling_parameters
@@ -35,6 +34,7 @@ from dosa_optax._states import Stages
 from dosa_optax._step.layers import Tree
 from dosa_optax._step.scalars import hyperparameters, scalar
 from dosa_optax._update import step_model
+from dosa_optax._weights.trees import unpacked_shapes
 
 
 def scale_by_dosa(

@@ -9,7 +9,7 @@ from dosa_optax._backward import jaxprs
 from dosa_optax._backward.explanation import Row
 from dosa_optax._backward.graph import Scan
 from dosa_optax._backward.schedule import UNSCANNED, Schedule
-from dosa_optax._packed.tensor import is_packed
+from dosa_optax._weights.tensor import is_packed
 
 _FLOAT32 = 4
 

@@ -10,8 +10,8 @@ from dosa_optax._backward.arguments import Tree
 from dosa_optax._backward.backward_pass import Backward
 from dosa_optax._backward.execute import Execution
 from dosa_optax._backward.schedule import Schedule, Segment
-from dosa_optax._packed.trees import has_packed, unpack
 from dosa_optax._step import layers
+from dosa_optax._weights.trees import has_packed, unpack
 
 
 def unpacking(function: Callable[..., Tree]) -> Callable[..., Tree]:

@@ -9,8 +9,8 @@ import optax
 
 from dosa_optax._backward.arguments import Tree
 from dosa_optax._backward.graph import Node, Scan, Value
-from dosa_optax._packed.tensor import is_packed
-from dosa_optax._packed.trees import has_packed, unpack
+from dosa_optax._weights.tensor import is_packed
+from dosa_optax._weights.trees import has_packed, unpack
 
 
 def afresh(

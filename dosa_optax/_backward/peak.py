@@ -19,8 +19,8 @@ from dosa_optax._backward.schedule import FROZEN, UNSCANNED, Placement
 from dosa_optax._backward.stacks import find_stacked
 from dosa_optax._backward.step import Step, value_and_step
 from dosa_optax._inspect.tables import format_table
-from dosa_optax._packed.trees import unpacked_shapes
 from dosa_optax._state.budget import ADAMW_BYTES, format_bytes, parse_size
+from dosa_optax._weights.trees import unpacked_shapes
 
 # Any rate will do, since nothing runs.
 _RATE = 1e-3

@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from dosa_optax._backward import clipping, microbatches, rounding
+from dosa_optax._backward import clipping, microbatches
 from dosa_optax._backward.arguments import LossFn, Tree
 from dosa_optax._backward.microbatches import Batch
-from dosa_optax._packed.trees import unpack
 from dosa_optax._states import Stages, find, is_stage
+from dosa_optax._weights import rounding
+from dosa_optax._weights.trees import unpack
 
 
 class Outcome(NamedTuple):

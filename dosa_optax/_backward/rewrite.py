@@ -14,9 +14,9 @@ from dosa_optax._backward.graph import Graph, Value
 from dosa_optax._backward.microbatches import Batch
 from dosa_optax._backward.recipe import Outcome, Recipe
 from dosa_optax._backward.schedule import Schedule, dependence, schedule
-from dosa_optax._packed.trees import codes_alone, has_packed, unpack
 from dosa_optax._state.trees import named_leaves
 from dosa_optax._step import layers
+from dosa_optax._weights.trees import codes_alone, has_packed, unpack
 
 _REMEDIES = {
     "clip_by_global_norm": "Pass `max_norm=` to value_and_step instead.",

@@ -10,7 +10,7 @@ from dosa_optax._backward.arguments import LossFn, Tree
 from dosa_optax._backward.backward_pass import Backward
 from dosa_optax._backward.graph import Graph, Scan, Value
 from dosa_optax._options import Stacked
-from dosa_optax._packed.trees import unpacked_shapes
+from dosa_optax._weights.trees import unpacked_shapes
 
 
 def find_stacked(loss_fn: LossFn, params: Tree, /, *args: Tree, **kwargs: Tree) -> Tree:

@@ -16,9 +16,9 @@ from dosa_optax._backward.microbatches import Arguments, Batch, Weigh
 from dosa_optax._backward.recipe import Outcome, Recipe, dosa_states
 from dosa_optax._backward.rewrite import NeedsOrdinaryStep, rewritten
 from dosa_optax._backward.schedule import Placement, Schedule
-from dosa_optax._packed.trees import has_packed, unpacked_shapes
 from dosa_optax._state.layout import UNMARKED
 from dosa_optax._state.trees import named_leaves
+from dosa_optax._weights.trees import has_packed, unpacked_shapes
 
 _NEEDS_ARGNUMS = (
     "`batch_argnums`, the arguments of the loss to cut. For `loss_fn(params, x, y)`, pass "

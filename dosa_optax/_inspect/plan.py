@@ -9,12 +9,12 @@ import jax
 from dosa_optax._alias import scale_by_dosa
 from dosa_optax._inspect.advice import optax_size, unmarked_stacks
 from dosa_optax._inspect.tables import format_table
-from dosa_optax._packed.trees import unpacked_shapes
 from dosa_optax._state.blueprint import total_bytes
 from dosa_optax._state.budget import ADAMW_BYTES, Budget, format_bytes
 from dosa_optax._state.hidden import hidden_tensors
 from dosa_optax._state.layout import Tensor
 from dosa_optax._states import Stages, find
+from dosa_optax._weights.trees import unpacked_shapes
 
 
 class PlanRow(NamedTuple):

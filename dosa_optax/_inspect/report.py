@@ -11,11 +11,11 @@ import numpy as np
 from dosa_optax._inspect.advice import optax_size, unmarked_stacks
 from dosa_optax._inspect.norms import recorded_norms
 from dosa_optax._inspect.tables import format_table
-from dosa_optax._packed.trees import unpacked_shapes
 from dosa_optax._pool.tiers import MOMENTUM, TIERS, V
 from dosa_optax._state.budget import ADAMW_BYTES, format_bytes
 from dosa_optax._state.trees import named_leaves
 from dosa_optax._states import Stages, find
+from dosa_optax._weights.trees import unpacked_shapes
 
 _SCREENFUL = 24
 

@@ -1,1 +1,1 @@
-"""Weights in 8 to 12 bits, with no master copy (our extension)."""
+"""Only an address: pickles of release 0.1.0 look here for what is now in `_weights`."""

@@ -4,7 +4,6 @@ import pickle
 
 import jax.export
 
-from dosa_optax._backward.rounding import StochasticRoundState
 from dosa_optax._paper.alpha_rules import Trial
 from dosa_optax._paper.choose import ChoiceState
 from dosa_optax._paper.one_step import Batches, OneStepProbes
@@ -18,6 +17,7 @@ from dosa_optax._pool.pages import Ledger
 from dosa_optax._state.anchors import AnchorState
 from dosa_optax._state.blueprint import Blueprint
 from dosa_optax._state.momentum import BlendState
+from dosa_optax._weights.rounding import StochasticRoundState
 
 _STAGES = AnchorState, SketchState, SelectState, BlendState
 _PARTS = Ledger, Record, Bounds, HorizonProbes, OneStepProbes, Batches, Series, Trial

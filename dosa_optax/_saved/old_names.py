@@ -19,7 +19,7 @@ _MOVED = {
     "_promotion.horizon": "_pool.horizon",
     "_promotion.one_step": "_paper.one_step",
     "_promotion.rules": "_pool.rules",
-    "_rounding": "_backward.rounding",
+    "_rounding": "_weights.rounding",
     "_stages.alpha_rules": "_paper.alpha_rules",
     "_storage": "_state",
     "_storage.blueprint": "_state.blueprint",

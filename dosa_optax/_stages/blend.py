@@ -12,7 +12,6 @@ from jax.typing import ArrayLike, DTypeLike
 
 from dosa_optax import _checks
 from dosa_optax._options import KernelAxes, Mask, Pins, Sharding
-from dosa_optax._packed.trees import unpack
 from dosa_optax._paper import alpha_rules
 from dosa_optax._paper.blend import ANCHOR_SHARE
 from dosa_optax._paper.blended import Blend, blended
@@ -36,6 +35,7 @@ from dosa_optax._step.direction import Direction
 from dosa_optax._step.layers import Layer, Operands, Tree, per_tensor
 from dosa_optax._step.scalars import scalar
 from dosa_optax._step.tensor import Own, Shared, TensorPlan, TensorState, average
+from dosa_optax._weights.trees import unpack
 
 Alpha: TypeAlias = optax.ScalarOrSchedule | str | None
 

@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from dosa_optax._packed.trees import unpack, unpacked_shapes
 from dosa_optax._step import hashing, xla
 from dosa_optax._step.layers import Tree
 from dosa_optax._step.numerics import narrow, straight_through
 from dosa_optax._step.rounding import SIXTEEN_BITS, at_random
+from dosa_optax._weights.trees import unpack, unpacked_shapes
 
 # Keeps this noise apart from momentum's and the weights'.
 _UPDATES = 0x55504454

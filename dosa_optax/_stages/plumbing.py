@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from dosa_optax._packed.trees import codes_alone, unpacked_shapes
 from dosa_optax._stages.handoff import ADVICE, ORDER, UnfinishedDosaUpdate
 from dosa_optax._state import mirror, placement
 from dosa_optax._state.anchors import AnchorState
 from dosa_optax._state.blueprint import Blueprint
 from dosa_optax._step.layers import Tree
+from dosa_optax._weights.trees import codes_alone, unpacked_shapes
 
 
 def initialiser(

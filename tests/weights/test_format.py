@@ -13,7 +13,7 @@ import pytest
 from flax import nnx
 
 import dosa_optax as dosa
-from dosa_optax._packed import grid
+from dosa_optax._weights import grid
 from tests.saved_states import FOLDER
 from tests.support import normal_tree, state_bytes
 

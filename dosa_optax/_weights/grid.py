@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from dosa_optax._packed.tensor import GROUP, Packed, levels_of, with_levels
 from dosa_optax._state import placement
 from dosa_optax._step import xla
 from dosa_optax._step.layers import Operands, per_row
 from dosa_optax._step.numerics import TINY, pad_axis
+from dosa_optax._weights.tensor import GROUP, Packed, levels_of, with_levels
 
 # A new scale leaves the largest weight this much room to grow.
 _HEADROOM = 1.1

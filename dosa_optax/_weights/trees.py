@@ -10,12 +10,12 @@ from jax.typing import DTypeLike
 
 from dosa_optax import _checks
 from dosa_optax._options import Mask
-from dosa_optax._packed import grid
-from dosa_optax._packed.tensor import BITS, GROUP, Packed, is_packed, low_packing
 from dosa_optax._state import placement
 from dosa_optax._state.specs import as_spec
 from dosa_optax._state.trees import named_leaves, resolve_mask
 from dosa_optax._step.layers import Tree
+from dosa_optax._weights import grid
+from dosa_optax._weights.tensor import BITS, GROUP, Packed, is_packed, low_packing
 
 # Smaller tensors save next to nothing, and a stack of norms' scales has a row for each layer.
 _FEWEST_ROWS, _SHORTEST_ROW = 64, 16
