@@ -29,8 +29,9 @@ def chunked_cross_entropy(
     Args:
       hidden: the last layer's output, `[..., width]`.
       head: the output matrix, `[width, vocabulary]`. A tied model passes `embed.T`.
-      labels: integers `[...]`. One outside the vocabulary makes the loss NaN, if it counts.
-      where: booleans that broadcast to `labels`, true for the tokens that count. None is all.
+      labels: integers `[...]`. A negative one, such as -100, leaves its token out. One past the
+        vocabulary makes the loss and all of its gradient NaN, unless `where` leaves it out.
+      where: booleans that broadcast to `labels`, false for further tokens to leave out.
       chunk: how many entries of the vocabulary have their logits at one time.
 
     Returns:
@@ -39,7 +40,7 @@ def chunked_cross_entropy(
     Examples:
       >>> import dosa_optax as dosa, jax.numpy as jnp
       >>> hidden, head, labels = jnp.ones((3, 8)), jnp.zeros((8, 1000)), jnp.array([7, 999, -100])
-      >>> loss = dosa.chunked_cross_entropy(hidden, head, labels, where=labels >= 0, chunk=256)
+      >>> loss = dosa.chunked_cross_entropy(hidden, head, labels, chunk=256)
       >>> round(float(jnp.exp(loss)))
       1000
     """
@@ -62,10 +63,13 @@ def chunked_cross_entropy(
             f"`where` must be booleans that broadcast to {labels.shape}, such as `mask > 0`; got "
             f"{where.dtype} of shape {where.shape}."
         )
-    where = jnp.ones_like(labels, bool) & jnp.expand_dims(where, range(labels.ndim - where.ndim))
+    where = (labels >= 0) & jnp.expand_dims(where, range(labels.ndim - where.ndim))
     # Padding may hold anything, and zero times NaN would reach the head's gradient.
     hidden = jnp.where(where[..., None], hidden, 0)
-    return _mean_loss(min(int(chunk), head.shape[1]), hidden, head, labels.astype(jnp.int32), where)
+    # A label that is too wide for int32 must stay past the vocabulary, and not wrap around.
+    largest = min(head.shape[1], jnp.iinfo(labels.dtype).max)
+    labels = jnp.minimum(labels, largest).astype(jnp.int32)
+    return _mean_loss(min(int(chunk), head.shape[1]), hidden, head, labels, where)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -86,13 +90,13 @@ def _forward(
     zeros = jnp.zeros_like(labels, jnp.float32)
     chunks = -(-head.shape[1] // chunk)
     log_total, of_label = jax.lax.fori_loop(0, chunks, add, (zeros - jnp.inf, zeros))
-    losses = jnp.where((labels >= 0) & (labels < head.shape[1]), log_total - of_label, jnp.nan)
-    return jnp.sum(losses, where=where) / _count(where), (hidden, head, labels, where, log_total)
+    loss = jnp.sum(log_total - of_label, where=where) / _divisor(labels, where, head.shape[1])
+    return loss, (hidden, head, labels, where, log_total)
 
 
 def _backward(chunk: int, saved: _Saved, cotangent: jax.Array) -> tuple[jax.Array | None, ...]:
     hidden, head, labels, where, log_total = saved
-    chunks, scale = -(-head.shape[1] // chunk), cotangent / _count(where)
+    chunks, scale = -(-head.shape[1] // chunk), cotangent / _divisor(labels, where, head.shape[1])
 
     def add(trip: jax.Array, grads: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         # Last first, so that the chunk before it overwrites the zeros where they overlap.
@@ -138,5 +142,7 @@ def _product(formula: str, a: jax.Array, b: jax.Array, like: jax.Array | None = 
     return product.astype(jnp.float32)
 
 
-def _count(where: jax.Array) -> jax.Array:
-    return jnp.maximum(where.sum(), 1).astype(jnp.float32)
+def _divisor(labels: jax.Array, where: jax.Array, vocabulary: int) -> jax.Array:
+    """The number of tokens that count. NaN for a bad label, since a traced step cannot raise."""
+    count = jnp.maximum(where.sum(), 1).astype(jnp.float32)
+    return jnp.where(jnp.any(where & (labels >= vocabulary)), jnp.nan, count)

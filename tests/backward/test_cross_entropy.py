@@ -11,6 +11,7 @@ import pytest
 
 import dosa_optax as dosa
 from tests.backward.steps import in_parts
+from tests.support import enable_x64
 
 RNG = np.random.default_rng(0)
 HIDDEN, HEAD = (RNG.normal(size=shape).astype("f4") for shape in [(8, 5, 8), (8, 37)])
@@ -43,8 +44,23 @@ def test_only_the_tokens_that_count_are_read():
     hidden, labels = np.where(WHERE[..., None], HIDDEN, np.nan), np.where(WHERE, LABELS, -100)
     chex.assert_trees_all_close(IN_TENS(hidden, HEAD, labels, WHERE), EXPECTED(), atol=1e-5)
     assert not any(map(np.any, jax.tree.leaves(IN_TENS(hidden, HEAD, labels, WHERE & False))))
-    assert np.isnan(IN_TENS(HIDDEN, HEAD, labels, WHERE | True)[0])
-    assert np.isnan(IN_TENS(HIDDEN, HEAD, LABELS + 37, WHERE)[0])
+    past_the_end = np.where(WHERE, LABELS, 37)
+    chex.assert_trees_all_close(IN_TENS(hidden, HEAD, past_the_end, WHERE), EXPECTED(), atol=1e-5)
+
+
+@pytest.mark.parametrize("where", [None, WHERE | True], ids=["no mask", "a mask of all"])
+def test_negative_labels_are_left_out(where):
+    labels = np.where(WHERE, LABELS, RNG.choice([-1, -100], LABELS.shape))
+    chex.assert_trees_all_close(IN_TENS(HIDDEN, HEAD, labels, where), EXPECTED(), atol=1e-5)
+
+
+@pytest.mark.parametrize("label", [np.uint8(37), np.uint32(2**32 - 100), np.int64(2**32 + 3)])
+def test_a_label_past_the_vocabulary_leaves_nothing_finite(label):
+    labels = LABELS.astype(label.dtype)
+    labels[3, 2] = label
+    with enable_x64(label.itemsize == 8):
+        found = IN_TENS(HIDDEN, HEAD, labels, None)
+    assert all(np.isnan(x).all() for x in jax.tree.leaves(found))
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
