@@ -31,8 +31,9 @@ def unpacking(function: Callable[..., Tree]) -> Callable[..., Tree]:
 
     @functools.wraps(function)
     def call(params: Tree, /, *args: Tree, **kwargs: Tree) -> Tree:
-        if not has_packed(params) or not graph.jaxprs_are_known():
-            return function(unpack(params), *args, **kwargs)
+        if not has_packed(params):
+            return function(params, *args, **kwargs)
+        graph.require_known_jaxprs()
         whole = graph.Graph()
         with layers.marking():
             weights = whole.add(unpack, jax.tree.map(whole.input, params))

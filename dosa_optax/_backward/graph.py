@@ -16,6 +16,8 @@ from dosa_optax._step.layers import per_tensor_p
 _CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call")
 _REMATS = ("checkpoint", "remat2", "remat")
 _BODIES = ("jaxpr", "call_jaxpr")
+# Optax's plumbing, whose names would tell a user nothing.
+_WRAPPERS = ("chain", "with_extra_args_support")
 
 
 @dataclasses.dataclass(eq=False)
@@ -125,7 +127,7 @@ class Node:
                     break
                 names = frame.function_name.split(".")
                 if names[-1].lstrip("_").startswith("update"):
-                    return names[0]
+                    return "`tx`" if names[0] in _WRAPPERS else names[0]
         return f"a `{self.name}` in `tx`"
 
 
@@ -262,20 +264,25 @@ def trace(function: Callable[..., Any], *like: Any) -> Callable[..., Any]:
 
 
 @functools.cache
-def jaxprs_are_known() -> bool:
-    """Whether this JAX's backward pass of a small scan reads as expected."""
+def require_known_jaxprs() -> None:
+    """Checks that this JAX's backward pass of a small scan reads as expected."""
 
     def loss(weights: jax.Array) -> jax.Array:
         return jax.lax.scan(lambda x, w: (jnp.sin(x * w), None), jnp.float32(1), weights)[0]
 
+    unknown = RuntimeError(
+        f"dosa-optax cannot read the jaxprs of JAX {jax.__version__}. Upgrade dosa-optax, or "
+        "install an earlier JAX."
+    )
     graph = Graph()
     try:
         grad = graph.add(jax.grad(jax.jit(loss)), graph.input(jnp.ones(3, jnp.float32)))
         scan = Scan.of(grad.node)
         jax.eval_shape(grad.node.run, _avals(grad.node.inputs))
-    except (AttributeError, KeyError, StopIteration, TypeError, ValueError):
-        return False
-    return scan[1:] == (3, True, 0, 1, 1)
+    except (AttributeError, KeyError, StopIteration, TypeError, ValueError) as error:
+        raise unknown from error
+    if (scan.length, scan.reverse, scan.constants, scan.carries, scan.unroll) != (3, True, 0, 1, 1):
+        raise unknown
 
 
 def _avals(values: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The parts of a training step, and the ordinary way to put them together."""
+"""The parts of a training step."""
 
 import dataclasses
 import functools
@@ -10,12 +10,10 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from dosa_optax._backward import clipping, microbatches
 from dosa_optax._backward.arguments import LossFn, Tree
 from dosa_optax._backward.microbatches import Batch
 from dosa_optax._states import Stages, find, is_stage
 from dosa_optax._weights import rounding
-from dosa_optax._weights.trees import unpack
 
 
 class Outcome(NamedTuple):
@@ -50,21 +48,6 @@ class Recipe:
         if (count := _step_number(state)) is None:
             return rounding.apply_without_a_count(params, updates, loss)
         return rounding.apply_at_step(params, updates, count)
-
-    def ordinary(self, stored: Tree, state: Tree, batch: Batch) -> Outcome:
-        params = unpack(stored)
-        one = functools.partial(self.gradients, batch, params)
-        grads, (loss, aux) = batch.mean_and_stack(one, batch.stacks) if batch.stacks else one([])
-        leaves, treedef = jax.tree.flatten(grads)
-        axes: list[int | None] = [None] * len(leaves)
-        if batch.shares is not None:
-            leaves = microbatches.unless_weightless(batch.shares, leaves, axes)
-        if self.max_norm is not None:
-            leaves, norm = clipping.clip(leaves, axes, self.max_norm, state)
-            state = clipping.with_norm(state, norm)
-        updates, new_state = self.tx.update(jax.tree.unflatten(treedef, leaves), state, params)
-        mean = batch.mean(loss) if batch.stacks else loss
-        return Outcome(loss, aux, self.apply(stored, updates, state, mean), new_state)
 
 
 def dosa_states(state: Tree) -> list[Stages]:

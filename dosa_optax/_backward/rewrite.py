@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 
 import jax
 
-from dosa_optax._backward import clipping, graph, jaxprs, microbatches, packed_weights
+from dosa_optax._backward import clipping, graph, microbatches, packed_weights
 from dosa_optax._backward.arguments import Tree
 from dosa_optax._backward.backward_pass import Backward
 from dosa_optax._backward.execute import Execution
@@ -23,15 +23,13 @@ _REMEDIES = {
     "MultiSteps": "Pass `microbatches=` to value_and_step instead.",
     "apply_if_finite": "Leave it out: DOSA counts an element that is not finite as zero.",
 }
-
-
-class NeedsOrdinaryStep(Exception):
-    """Its message is the reason."""
+_ANY_REMEDY = "Leave out what couples them, such as a rule for `alpha`, or take the ordinary step."
 
 
 def rewritten(
     recipe: Recipe, params: Tree, state: Tree, batch: Batch, offload: bool | None
 ) -> tuple[Outcome, Schedule]:
+    graph.require_known_jaxprs()
     whole = Graph()
     stored, state = old = jax.tree.map(whole.input, (params, state))
     with layers.marking():
@@ -66,7 +64,7 @@ def rewritten(
     _require_effects_in_order(order, batch)
     pairs = zip(new, flat(old), strict=False)
     replaces = {a: b for a, b in pairs if (a.shape, a.aval.dtype) == (b.shape, b.aval.dtype)}
-    arrays = _all_or_nothing(Execution(backward, order, batch, each, replaces).run, results, new)
+    arrays = Execution(backward, order, batch, each, replaces).run(results, new)
     treedef = jax.tree.structure(Outcome(loss, aux, stepped, new_state))
     return jax.tree.unflatten(treedef, arrays), order
 
@@ -84,8 +82,7 @@ def _used_gradients(update: Callable[..., Tree], *arguments: Tree) -> list[int]:
             name = culprit.origin() if culprit else "`tx`"
             raise ValueError(
                 f"{name} makes the update of {leaf.name!r} depend on other tensors' gradients, "
-                "which value_and_step never has together. "
-                + _REMEDIES.get(name, "Leave it out, or take the ordinary step.")
+                "which value_and_step never has together. " + _REMEDIES.get(name, _ANY_REMEDY)
             )
     observed = [x for node in alone.nodes if node.has_effects for x in node.inputs]
     outputs = (x for x in jax.tree.leaves((updates, state, observed)) if bits[x] > 0)
@@ -95,23 +92,17 @@ def _used_gradients(update: Callable[..., Tree], *arguments: Tree) -> list[int]:
 
 def _require_effects_in_order(order: Schedule, batch: Batch) -> None:
     if any(node.channels and node.outputs for node in order.later):
-        raise NeedsOrdinaryStep("`tx` reads a `Ref` or an ordered callback")
+        raise ValueError(
+            "`tx` reads a `Ref` or an ordered callback, whose order value_and_step would change. "
+            "Keep the value in the optimizer's state instead, or take the ordinary step."
+        )
     # Every microbatch finishes a segment, or a layer, before any starts the next.
     touched: set[Hashable] = set()
     for segment in order.segments if batch.stacks else ():
         channels = {channel for node in segment.nodes for channel in node.channels}
         if channels & touched or (channels and segment.loop):
-            raise NeedsOrdinaryStep("microbatches would reorder the effects of the backward pass")
+            raise ValueError(
+                "`microbatches` would change the order in which the loss uses a `Ref` or an "
+                "ordered callback. Return the value as `aux`, or use one microbatch."
+            )
         touched |= channels
-
-
-def _all_or_nothing(run: Callable[..., list[jax.Array]], *values: list[Value]) -> list[jax.Array]:
-    """Traces `run` apart, so that if it fails the caller's trace has none of its effects."""
-    try:
-        traced = jax.make_jaxpr(lambda: run(*values))()
-    except Exception as error:
-        # The caller's functions have all been traced by now, so the fault is not in them.
-        summary = f"{type(error).__name__}: {error}".splitlines()[0][:200]
-        raise NeedsOrdinaryStep(f"JAX could not trace the reordered step ({summary})") from error
-    constants, call = jaxprs.opened(traced)
-    return call(constants, [])

@@ -1,23 +1,20 @@
 """`value_and_step`: a training step that steps each tensor inside the backward pass."""
 
 import dataclasses
-import warnings
 from collections.abc import Sequence
 
-import jax
 import optax
 from jax.typing import ArrayLike
 
 from dosa_optax import _checks
-from dosa_optax._backward import arguments, graph, microbatches, packed_weights
+from dosa_optax._backward import arguments, microbatches, packed_weights
 from dosa_optax._backward.arguments import LossFn, Tree
 from dosa_optax._backward.explanation import Explanation
 from dosa_optax._backward.microbatches import Arguments, Batch, Weigh
-from dosa_optax._backward.recipe import Outcome, Recipe, dosa_states
-from dosa_optax._backward.rewrite import NeedsOrdinaryStep, rewritten
-from dosa_optax._backward.schedule import Placement, Schedule
+from dosa_optax._backward.recipe import Recipe, dosa_states
+from dosa_optax._backward.rewrite import rewritten
+from dosa_optax._backward.schedule import Schedule
 from dosa_optax._state.layout import UNMARKED
-from dosa_optax._state.trees import named_leaves
 from dosa_optax._weights.trees import has_packed, unpacked_shapes
 
 _NEEDS_ARGNUMS = (
@@ -48,30 +45,29 @@ class Step(Recipe):
 
         It takes the step's arguments, or `jax.ShapeDtypeStruct`s of them, and computes nothing.
         """
-
-        def place(params: Tree, state: Tree, given: Arguments) -> list[Placement]:
-            state = packed_weights.state_for_weights(self.tx, params, state)
-            return self._attempt(params, state, self.batch(params, given))[1].placements
-
-        placements = arguments.while_tracing(place, params, state, (args, kwargs))
-        return Explanation.of(unpacked_shapes(params), placements)
+        order = arguments.while_tracing(self._reordered, params, state, (args, kwargs))[1]
+        return Explanation.of(unpacked_shapes(params), order.placements)
 
     def run(self, params: Tree, state: Tree, given: Arguments) -> tuple[Tree, Schedule]:
         """The step's results, and the schedule that it followed."""
-        batch = self.batch(params, given)
+        results, order = self._reordered(params, state, given)
+        _require_marked_stacks(Explanation.of(unpacked_shapes(params), order.placements))
+        return results, order
+
+    def _reordered(self, params: Tree, state: Tree, given: Arguments) -> tuple[Tree, Schedule]:
+        batch = self._batch(params, given)
         state = packed_weights.state_for_weights(self.tx, params, state)
-        outcome, order = self._attempt(params, state, batch)
-        if outcome is None:
-            why = order.placements[0].why_whole
-            warnings.warn(f"value_and_step takes the ordinary step: {why}.", stacklevel=3)
-            outcome = self.ordinary(params, state, batch)
-        _warn_of_unmarked_stacks(unpacked_shapes(params), order)
-        loss = outcome.loss
+        if self.max_norm is not None and not dosa_states(state):
+            raise ValueError(
+                "`max_norm` keeps the last norm in DOSA's state, and `state` has none. Use DOSA in "
+                "`tx`; at budget='100%' it is AdamW."
+            )
+        (loss, aux, params, state), order = rewritten(self, params, state, batch, self.offload)
         if batch.stacks or batch.shares is not None:
             loss = batch.mean(loss if batch.stacks else loss[None])
-        return ((loss, outcome.aux) if self.has_aux else loss, outcome.params, outcome.state), order
+        return ((loss, aux) if self.has_aux else loss, params, state), order
 
-    def batch(self, params: Tree, given: Arguments) -> Batch:
+    def _batch(self, params: Tree, given: Arguments) -> Batch:
         arguments.require_arrays(params)
         if has_packed(params) and not self.stochastic_rounding:
             raise ValueError(
@@ -83,24 +79,6 @@ class Step(Recipe):
         else:
             batch = microbatches.split(given, self.microbatches, self.batch_argnums)
         return batch.weighed(self.weigh) if callable(self.weigh) else batch
-
-    def _attempt(self, params: Tree, state: Tree, batch: Batch) -> tuple[Outcome | None, Schedule]:
-        """The outcome is None if the step must be the ordinary one."""
-        optimizers = dosa_states(state)
-        if self.max_norm is not None and not optimizers:
-            raise ValueError(
-                "`max_norm` keeps the last norm in DOSA's state, and `state` has none. Use DOSA in "
-                "`tx`; at budget='100%' it is AdamW."
-            )
-        try:
-            if not graph.jaxprs_are_known():
-                raise NeedsOrdinaryStep(f"it does not know the jaxprs of JAX {jax.__version__}")
-            if any(stages.blend and stages.blend.blueprint.rule for stages in optimizers):
-                raise NeedsOrdinaryStep("a rule chooses `alpha` from all the gradients")
-            return rewritten(self, params, state, batch, self.offload)
-        except NeedsOrdinaryStep as reason:
-            placements = [Placement(str(reason))] * len(jax.tree.leaves(unpacked_shapes(params)))
-            return None, Schedule([], [], placements, set(), set())
 
 
 def value_and_step(
@@ -120,7 +98,7 @@ def value_and_step(
     Each layer of a `scan` steps as soon as its gradient is known, and any other tensor once the
     backward pass has finished with it. Give DOSA `stacked=find_stacked(...)`, and `jax.jit` the
     step with `donate_argnums=(0, 1)`. The state is that of `tx.init`, so a run may switch between
-    this step and the ordinary one. What cannot be reordered takes the latter, with a warning.
+    this step and the ordinary one. What cannot be reordered is refused, with the remedy.
     The parameters may come from `pack`: the loss and `tx` then see ordinary arrays, of which only
     one layer's exist at a time.
 
@@ -201,12 +179,13 @@ def _check_weigh(weigh: Weigh | None) -> None:
         )
 
 
-def _warn_of_unmarked_stacks(params: Tree, order: Schedule) -> None:
-    pairs = zip(named_leaves(params), order.placements, strict=True)
-    if names := [leaf.name for leaf, place in pairs if place.why_whole == UNMARKED]:
-        warnings.warn(
-            f"{len(names)} scanned tensors, such as {names[0]!r}, keep their whole gradients. Give "
-            "the optimizer `stacked=dosa.find_stacked(loss_fn, params, *args)`, so that they can "
-            "step a layer at a time.",
-            stacklevel=4,
+def _require_marked_stacks(explanation: Explanation) -> None:
+    """A few may stay unmarked, since `find_stacked` marks only those with the commonest axis."""
+    unmarked = [row for row in explanation.rows if row.why == UNMARKED]
+    by_layer = [row for row in explanation.rows if row.by_layer]
+    if sum(row.nbytes for row in unmarked) > sum(row.nbytes for row in by_layer):
+        raise ValueError(
+            f"The step would hold the whole gradients of the scanned tensors, such as "
+            f"{unmarked[0].name!r}. Give the optimizer `stacked=dosa.find_stacked(loss_fn, params, "
+            "*args)`, so that they can step a layer at a time."
         )

@@ -152,7 +152,6 @@ def compare(loss, tx=SGD, microbatches=1):
     return {row.name: row for row in step.explain(PARAMS, state, X).rows}
 
 
-@pytest.mark.filterwarnings("ignore:value_and_step takes the ordinary step")
 @pytest.mark.parametrize("seed", SEEDS)
 def test_generated_losses(seed):
     rng = random.Random(seed)
@@ -162,14 +161,12 @@ def test_generated_losses(seed):
     scans = [name for name in SCANS if name != "ref" or objective not in ("penalty", "maml")]
     blocks = [(rng.choice([*VIEWS]), rng.choice(scans)) for _ in range(count)]
     optimizer, microbatches = rng.choice([*OPTIMIZERS]), rng.randint(1, 2)
+    # Microbatches may not reorder the uses of a `Ref`.
+    microbatches = 1 if "ref" in [through for _, through in blocks] else microbatches
     print(blocks, objective, optimizer, microbatches)
-    rows = compare(loss_of(blocks, objective), OPTIMIZERS[optimizer], microbatches)
-    reasons = " ".join(row.why or "" for row in rows.values())
-    assert "could not trace" not in reasons
-    assert "effects" not in reasons or (microbatches > 1 and "ref" in [x for _, x in blocks])
+    compare(loss_of(blocks, objective), OPTIMIZERS[optimizer], microbatches)
 
 
-@pytest.mark.filterwarnings("error:value_and_step takes the ordinary step")
 @pytest.mark.parametrize(
     ("blocks", "objective"),
     [
@@ -209,11 +206,8 @@ def test_sums_and_maxima_hold_no_whole_gradient():
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * stack.size / 2
 
 
-@pytest.mark.filterwarnings("ignore:value_and_step takes the ordinary step")
-@pytest.mark.parametrize("microbatches", [1, 2])
-def test_each_microbatch_has_its_own_ref(microbatches):
-    why = compare(loss_of([("plain", "ref")]), microbatches=microbatches)["w"].why
-    assert why is None or (microbatches > 1 and "effects" in why)
+def test_a_loss_may_have_a_ref():
+    assert compare(loss_of([("plain", "ref")]))["w"].by_layer
 
 
 def test_a_ref_that_outlives_the_loss_sees_the_microbatches_in_order():
@@ -229,7 +223,7 @@ def test_a_ref_that_outlives_the_loss_sees_the_microbatches_in_order():
     assert ref[...] == 3
 
 
-def test_ordered_effects_of_the_backward_pass_take_the_ordinary_step():
+def test_ordered_effects_of_the_backward_pass_keep_their_order_or_are_refused():
     seen = []
 
     @jax.custom_vjp
@@ -242,12 +236,11 @@ def test_ordered_effects_of_the_backward_pass_take_the_ordinary_step():
 
     watched.defvjp(lambda x: (note("f", x), None), lambda _, g: (note("b", g),))
     loss = loss_of([("plain", functools.partial(scan, layer=lambda x, w: layer(watched(x), w)))])
-    step = dosa.value_and_step(loss, SGD, **in_parts(2))
-    with pytest.warns(UserWarning, match="ordinary step.*effects"):
-        jax.block_until_ready(jax.jit(step)(PARAMS, SGD.init(PARAMS), X))
+    with pytest.raises(ValueError, match=r"ordered callback.*one microbatch"):
+        dosa.value_and_step(loss, SGD, **in_parts(2))(PARAMS, SGD.init(PARAMS), X)
+    jax.block_until_ready(jax.jit(dosa.value_and_step(loss, SGD))(PARAMS, SGD.init(PARAMS), X))
     jax.effects_barrier()
-    assert "".join(seen) == "ffffbbbb" * 2
-    assert "effects" in step.explain(PARAMS, SGD.init(PARAMS), X)
+    assert "".join(seen) == "ffffbbbb"
 
 
 def test_callbacks_in_the_optimizer_are_kept():
@@ -264,32 +257,16 @@ def test_callbacks_in_the_optimizer_are_kept():
     chex.assert_trees_all_close(*seen, rtol=1e-5)
 
 
-def test_a_ref_in_the_optimizer_takes_the_ordinary_step():
+def test_a_ref_in_the_optimizer_is_refused():
     def update(grads, _):
         ref = jax.new_ref(jnp.ones(()))
         ref[...] += 1
         return jax.tree.map(lambda g: g * ref[...], grads)
 
-    with pytest.warns(UserWarning, match="ordinary step"):
-        rows = compare(loss_of([("plain", "scan")]), optax.chain(optax.stateless(update), SGD))
-    assert "`Ref`" in rows["w"].why
+    with pytest.raises(ValueError, match=r"`tx` reads a `Ref`.*state instead"):
+        compare(loss_of([("plain", "scan")]), optax.chain(optax.stateless(update), SGD))
 
 
-def test_a_step_that_cannot_be_traced_in_its_new_order_has_its_effects_once(monkeypatch):
-    seen = []
-
-    def noting(x, stack):
-        jax.debug.callback(seen.append, x)
-        return scan(x, stack)
-
-    monkeypatch.setattr(jax.lax, "dynamic_update_slice_in_dim", None)
-    with pytest.warns(UserWarning, match="ordinary step"):
-        assert "could not trace" in compare(loss_of([("plain", noting)]))["w"].why
-    jax.effects_barrier()
-    assert len(seen) == 2
-
-
-@pytest.mark.filterwarnings("error:value_and_step takes the ordinary step")
 def test_a_gradient_that_is_known_before_the_loss():
     @jax.custom_vjp
     def linear(w, x):
@@ -308,7 +285,6 @@ def test_scans_stay_unrolled():
 
 
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
-@pytest.mark.filterwarnings("error:value_and_step takes the ordinary step")
 class TestMeshes:
     def test_an_inner_jit_keeps_its_shardings(self):
         mesh = jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Auto,))

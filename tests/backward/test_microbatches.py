@@ -11,7 +11,6 @@ import pytest
 from flax import nnx
 
 import dosa_optax as dosa
-from dosa_optax._backward import graph
 from tests.backward.steps import in_parts
 
 RNG = np.random.default_rng(0)
@@ -36,9 +35,8 @@ WHOLE = jax.jit(jax.value_and_grad(masked_loss))
 
 
 @pytest.mark.filterwarnings("ignore:value_and_step takes the ordinary step")
-@pytest.mark.parametrize(("microbatches", "rewritten"), [(1, True), (4, True), (4, False)])
-def test_weighed_microbatches_give_the_whole_batchs_step(microbatches, rewritten, monkeypatch):
-    monkeypatch.setattr(graph, "jaxprs_are_known", lambda: rewritten)
+@pytest.mark.parametrize("microbatches", [1, 2, 4])
+def test_weighed_microbatches_give_the_whole_batchs_step(microbatches):
     step = dosa.value_and_step(
         masked_loss,
         SGD,
@@ -52,7 +50,7 @@ def test_weighed_microbatches_give_the_whole_batchs_step(microbatches, rewritten
         expected = loss, jax.tree.map(np.subtract, PARAMS, grads)
         chex.assert_trees_all_close(run(mask)[:2], expected, rtol=1e-5, atol=1e-5)
     chex.assert_trees_all_equal(run(mask_of(0, 0, 0, 0))[:2], (0, PARAMS))
-    assert step.explain(PARAMS, STATE, X, mask).rows[1].by_layer == rewritten
+    assert step.explain(PARAMS, STATE, X, mask).rows[1].by_layer
 
 
 def test_only_the_named_arguments_are_cut():

@@ -14,53 +14,20 @@ from jax.sharding import AxisType, NamedSharding
 
 import dosa_optax as dosa
 from dosa_optax._backward import graph
-from tests.backward.steps import in_parts
+from tests.backward.steps import (
+    PARAMS,
+    STACKED,
+    TOKENS,
+    block,
+    in_parts,
+    optimizer,
+    ordinary,
+    scanned,
+    tied_loss,
+    train,
+    unrolled,
+)
 from tests.support import EVERY_OTHER_STEP, abstract, normal_tree, state_bytes
-
-SHAPES = {"embed": (48, 64), "layers": {"w": (3, 64, 64), "b": (3, 64)}}
-STACKED = {"embed": False, "layers": True}
-PARAMS = normal_tree(SHAPES, scale=0.2)
-TOKENS = np.random.default_rng(0).integers(48, size=(6, 8, 5))
-
-
-def block(x, layer):
-    return x + jnp.tanh(x @ layer["w"] + layer["b"][None, None]), None
-
-
-def scanned(x, layers):
-    return jax.lax.scan(block, x, layers)[0]
-
-
-def unrolled(x, layers):
-    return functools.reduce(lambda x, layer: block(x, layer)[0], layers, x)
-
-
-def tied_loss(params, tokens, through=scanned):
-    x = through(params["embed"][tokens[:, :-1]], params["layers"])
-    logits = (x @ params["embed"].T).astype(jnp.float32)
-    return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
-
-
-def optimizer(budget="25%", **options):
-    defaults = {"stacked": STACKED, "promotion": EVERY_OTHER_STEP, "momentum": "int4"}
-    return dosa.dosa(optax.linear_schedule(0.02, 0.01, 6), budget=budget, **defaults | options)
-
-
-def ordinary(loss_fn, tx, **options):
-    def step(params, state, *args):
-        value, grads = jax.value_and_grad(loss_fn, **options)(params, *args)
-        updates, state = tx.update(grads, state, params)
-        return value, optax.apply_updates(params, updates), state
-
-    return step
-
-
-def train(step, params, state, batches=TOKENS):
-    step, losses = step if hasattr(step, "lower") else jax.jit(step), []
-    for batch in batches:
-        loss, params, state = step(params, state, batch)
-        losses.append(loss)
-    return np.array(losses), params, state
 
 
 def assert_alike(ours, theirs):
@@ -70,7 +37,7 @@ def assert_alike(ours, theirs):
     assert np.quantile(np.abs(np.concatenate(list(map(np.ravel, differences)))), 0.99) < 1e-5
 
 
-ordinary_once = functools.cache(lambda loss_fn, tx: jax.jit(ordinary(loss_fn, tx)))
+ordinary_once = functools.cache(ordinary)
 
 
 def compare(loss_fn, tx, params=PARAMS, **options):
@@ -194,26 +161,36 @@ def test_other_optimizers(tx, why):
         (optax.MultiSteps(SIMPLE, 2).gradient_transformation(), "MultiSteps.*microbatches="),
         (optax.apply_if_finite(SIMPLE, 3), "apply_if_finite"),
         (optax.contrib.prodigy(1.0), "prodigy"),
+        (optimizer(alpha="global", sketch=dosa.Sketch(share=1), momentum=None), "rule for `alpha`"),
     ],
-    ids=["clip", "MultiSteps", "apply_if_finite", "prodigy"],
+    ids=["clip", "MultiSteps", "apply_if_finite", "prodigy", "alpha"],
 )
 def test_a_transformation_that_couples_tensors_is_refused_by_name(tx, message):
     with pytest.raises(ValueError, match=message):
         jax.eval_shape(dosa.value_and_step(tied_loss, tx), PARAMS, tx.init(PARAMS), TOKENS[0])
 
 
-def test_an_unmarked_stack_steps_whole_with_a_warning():
-    with pytest.warns(UserWarning, match="'layers/w'.*stacked="):
-        why, _ = compare(tied_loss, dosa.dosa(0.01, budget=0.0))
-    assert why["layers/w"] == "`stacked` does not mark it"
+def test_stacks_that_the_optimizer_cannot_take_by_layer_are_refused():
+    def loss(stack, x):
+        return jax.lax.scan(lambda x, w: (x @ w, None), x, stack)[0].sum()
+
+    stack, tx = abstract((64, 64, 64)), dosa.dosa(0.01, stacked=False)
+    step, arguments = (
+        dosa.value_and_step(loss, tx),
+        (jax.eval_shape(tx.init, stack), abstract((64,))),
+    )
+    with pytest.raises(ValueError, match=r"whole gradients.*stacked=dosa\.find_stacked"):
+        jax.eval_shape(step, stack, *arguments)
+    assert "`stacked`" in step.explain(stack, *arguments).rows[0].why
 
 
-def test_unknown_jaxprs_take_the_ordinary_step(monkeypatch):
+def test_unknown_jaxprs_are_refused(monkeypatch):
     monkeypatch.setattr(graph, "_BODIES", ("renamed",))
-    monkeypatch.setattr(graph, "jaxprs_are_known", graph.jaxprs_are_known.__wrapped__)
-    with pytest.warns(UserWarning, match="ordinary step"):
-        why, _ = compare(tied_loss, SIMPLE, **in_parts(2), max_norm=1e9)
-    assert "jaxprs" in why["layers/w"]
+    monkeypatch.setattr(graph, "require_known_jaxprs", graph.require_known_jaxprs.__wrapped__)
+    with pytest.raises(RuntimeError, match=r"jaxprs of JAX.*Upgrade"):
+        compare(tied_loss, SIMPLE)
+    with pytest.raises(RuntimeError, match=r"jaxprs of JAX.*Upgrade"):
+        dosa.unpacking(tied_loss)(dosa.pack(PARAMS), TOKENS[0])
 
 
 class Layer(nn.Module):
@@ -249,7 +226,7 @@ def test_nnx_with_aux():
 
     tx = dosa.dosa(0.01, budget=0.0, stacked=True)
     step, state = dosa.value_and_step(loss, tx, has_aux=True), tx.init(params)
-    theirs = jax.jit(ordinary(loss, tx, has_aux=True))(params, state, TOKENS[0])
+    theirs = ordinary(loss, tx, has_aux=True)(params, state, TOKENS[0])
     chex.assert_trees_all_close(jax.jit(step)(params, state, TOKENS[0]), theirs, atol=1e-5)
     assert [row.by_layer for row in step.explain(params, state, TOKENS[0]).rows] == [False, True]
 

@@ -1,6 +1,7 @@
 """Packed weights in a training step."""
 
 import functools
+import itertools
 
 import chex
 import jax
@@ -12,12 +13,13 @@ from flax import nnx
 from jax.sharding import AxisType, NamedSharding
 
 import dosa_optax as dosa
-from tests.backward.steps import in_parts
-from tests.backward.test_value_and_step import (
+from dosa_optax._weights.rounding import apply_at_step
+from tests.backward.steps import (
     PARAMS,
     SHAPES,
     STACKED,
     TOKENS,
+    in_parts,
     optimizer,
     scanned,
     tied_loss,
@@ -30,12 +32,18 @@ WEIGHTS = normal_tree(SHAPES | {"embed": (80, 64)}, scale=0.2)
 PACKED = dosa.pack(WEIGHTS, 10)
 
 
-def ordinary(step):
-    def run(params, state, *args):
-        outcome = step.ordinary(params, state, step.batch(params, (args, {})))
-        return outcome.loss.mean(), outcome.params, outcome.state
+def ordinary(loss_fn, tx):
+    """The step on the whole model unpacked, with the noise of `value_and_step`."""
+    numbers = itertools.count()
 
-    return run
+    @jax.jit
+    def step(packed, state, tokens, number):
+        params = dosa.unpack(packed)
+        loss, grads = jax.value_and_grad(loss_fn)(params, tokens)
+        updates, state = tx.update(grads, state, params)
+        return loss, apply_at_step(packed, updates, number), state
+
+    return lambda *arguments: step(*arguments, next(numbers))
 
 
 def assert_alike(ours, theirs):
@@ -67,7 +75,7 @@ def test_a_stack_steps_a_layer_at_a_time_as_the_ordinary_step_would(loss, bits, 
     tx, packed = optimizer(weight_decay=0.5), dosa.pack(WEIGHTS, bits)
     step, state = dosa.value_and_step(loss, tx, **options), tx.init(packed)
     ours = train(step, packed, state, TOKENS[:3])
-    assert_alike(ours, train(ordinary(step), packed, state, TOKENS[:3]))
+    assert_alike(ours, train(ordinary(loss, tx), packed, state, TOKENS[:3]))
     chex.assert_trees_all_equal_shapes_and_dtypes(ours[1], packed)
     by_layer = [row.name for row in step.explain(packed, state, TOKENS[0]).rows if row.by_layer]
     assert by_layer == ["layers/w"]
@@ -75,15 +83,18 @@ def test_a_stack_steps_a_layer_at_a_time_as_the_ordinary_step_would(loss, bits, 
 
 def test_layers_may_lie_along_another_axis():
     layers = WEIGHTS["layers"] | {"w": WEIGHTS["layers"]["w"].swapaxes(0, 1)}
-    packed, tx = dosa.pack(WEIGHTS | {"layers": layers}), optax.sgd(0.1)
+    packed, tx = dosa.pack(WEIGHTS | {"layers": layers}), optax.sgd(lambda _: 0.1)
     step, state = dosa.value_and_step(layers_second, tx), tx.init(packed)
     assert step.explain(packed, state, TOKENS[0]).rows[-1].by_layer
-    assert_alike(*(train(each, packed, state, TOKENS[:1]) for each in (step, ordinary(step))))
+    assert_alike(
+        *(train(each, packed, state, TOKENS[:1]) for each in (step, ordinary(layers_second, tx)))
+    )
 
 
 def test_twelve_bits_follow_float32_in_a_hand_written_step():
     tx = dosa.dosa(3e-3, stacked=STACKED, weight_decay=0.1, mask="*/w", momentum="int8", budget=0.3)
 
+    @jax.jit
     def by_hand(params, state, tokens):
         loss, grads = jax.value_and_grad(tied_loss)(dosa.unpack(params), tokens)
         updates, state = tx.update(grads, state, params)
@@ -193,9 +204,9 @@ def test_a_function_of_packed_weights_gives_what_it_gives_unpacked():
 def test_unrolled_layers_are_unpacked_again_for_the_backward_pass():
     layers = [{"w": w, "b": b} for w, b in zip(*map(WEIGHTS["layers"].get, "wb"), strict=True)]
     packed, tx = dosa.pack(WEIGHTS | {"layers": layers}), optax.adam(0.01)
-    step = dosa.value_and_step(functools.partial(tied_loss, through=unrolled), tx)
-    state = tx.init(dosa.unpack(packed))
-    assert_alike(*(train(each, packed, state, TOKENS[:2]) for each in (step, ordinary(step))))
+    loss = functools.partial(tied_loss, through=unrolled)
+    step, state = dosa.value_and_step(loss, tx), tx.init(dosa.unpack(packed))
+    assert_alike(*(train(each, packed, state, TOKENS[:2]) for each in (step, ordinary(loss, tx))))
     equations = jax.make_jaxpr(step)(packed, state, TOKENS[0]).eqns
     products = [x for x in equations if x.primitive.name == "dot_general"]
     weights = [x for each in products for x in each.invars if x.aval.shape == (64, 64)]
