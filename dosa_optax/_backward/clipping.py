@@ -1,41 +1,109 @@
-"""Clipping gradients that never all exist."""
+"""`max_norm`: one backward pass measures the global norm, and a second one steps, as in LOMO.
 
-from typing import Any
+A layer must step before the next one's gradient exists, so a single pass could only estimate the
+norm. Estimates fail where layers differ in their share of it, or where one of them spikes alone.
+"""
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
 
+from dosa_optax._backward.backward_pass import Backward
+from dosa_optax._backward.execute import Arrays, Execution
+from dosa_optax._backward.graph import Graph, Node, Value
+from dosa_optax._backward.microbatches import Batch
+from dosa_optax._backward.schedule import Schedule, Segment
 from dosa_optax._state.anchors import AnchorState
-from dosa_optax._states import find, is_stage
-from dosa_optax._step import sums
-from dosa_optax._step.layers import Operands, per_tensor
+from dosa_optax._states import is_stage
 from dosa_optax._step.numerics import squares, widen
 
 
-def clip(
-    grads: list[jax.Array], axes: list[int | None], max_norm: Any, state: Any
-) -> tuple[list[jax.Array], jax.Array]:
-    """Clips each *piece*: a layer along its entry of `axes`, or else a whole tensor.
+class Clipping(NamedTuple):
+    """Its values in the graph.
 
-    Returns:
-      The gradients, and their global norm before clipping.
+    Attributes:
+      squares: each gradient's squared norm. What is not finite adds nothing.
+      measured: the global norm, as the result of the first pass.
+      norm: the same as an input of the second pass, so that no layer waits for another there.
+      clipped: the gradients. What is not finite stays so, for DOSA to count.
     """
-    last = find(state)[0].anchor.norm
-    clipped, total = [], jnp.float32(0)
-    for grad, axis in zip(grads, axes, strict=True):
-        pieces = grad[None] if axis is None else jnp.moveaxis(grad, axis, 0)
-        pieces, of_tensor = per_tensor(_clip_pieces, Operands(pieces, (max_norm, last)), None)
-        clipped.append(
-            pieces.reshape(grad.shape) if axis is None else jnp.moveaxis(pieces, 0, axis)
+
+    squares: list[Value]
+    measured: Value
+    norm: Value
+    clipped: list[Value]
+
+    @classmethod
+    def add(cls, graph: Graph, gradients: list[Value], max_norm: ArrayLike) -> "Clipping":
+        def clip(gradients: list[jax.Array], norm: jax.Array) -> list[jax.Array]:
+            factor = max_norm / jnp.maximum(max_norm, norm)
+            return [
+                ((x if jnp.iscomplexobj(x) else widen(x)) * factor).astype(x.dtype)
+                for x in gradients
+            ]
+
+        parts = graph.add(lambda gradients: [squares(x).sum() for x in gradients], gradients)
+        measured = graph.add(lambda parts: jnp.sqrt(sum(parts, jnp.float32(0))), parts)
+        norm = Value(measured.aval)
+        return cls(parts, measured, norm, graph.add(clip, gradients, norm))
+
+    def run(
+        self,
+        backward: Backward,
+        order: Schedule,
+        batch: Batch,
+        each: Arrays,
+        replaces: dict[Value, Value],
+        results: list[Value],
+        outputs: list[Value],
+    ) -> list[jax.Array]:
+        """Both passes, with what a single `Execution` would be given and would return."""
+        again = _second_pass(backward, order)
+        inputs = dict.fromkeys(x for node in again for x in node.inputs if x.node not in again)
+        first = Execution(backward, self._measuring(backward, order), batch, each, {})
+        *found, norm = first.run(results, [self.measured], keep=inputs)
+
+        # Unless its inputs differ, XLA merges the second pass with the first, gradients and all.
+        given = {x: first.each[x] if x in backward.varying else first.read(x) for x in inputs}
+        fenced = [x for x in given if (x.shape or x in backward.varying) and x not in order.saved]
+        arrays, norm = jax.lax.optimization_barrier(([given[x] for x in fenced], norm))
+        given |= zip(fenced, arrays, strict=True)
+
+        segments = [x._replace(nodes=[n for n in x.nodes if n in again]) for x in order.segments]
+        varying = {x: array for x, array in given.items() if x in backward.varying}
+        second = Execution(
+            backward, order._replace(segments=segments), batch, each | varying, replaces
         )
-        total += of_tensor
-    norm = jnp.sqrt(total)
-    # After a step without a usable gradient, the one before is the better guess.
-    return clipped, jnp.where((norm > 0) & jnp.isfinite(norm), norm, last)
+        # A term that the second pass does not make again, such as the loss, is the first one's.
+        once = backward.members.difference(again)
+        second.whole |= {x: first.read(x) for x in backward.terms if x.node in once}
+        second.whole |= {x: array for x, array in given.items() if x not in varying}
+        second.whole[self.norm] = norm
+        return found + second.run([], outputs)
+
+    def _measuring(self, backward: Backward, order: Schedule) -> Schedule:
+        """It takes each gradient's norm where `order` steps it, and so holds no more."""
+        later = backward.graph.ancestors([self.measured], backward.members)
+        by_layer = {x for segment in order.segments if segment.loop for x in segment.loop.axes}
+        loops = {loop.scan: loop for loop in backward.loops(later, by_layer)}
+        ready, segments = backward.ready_after(later), []
+        for nodes, loop, _ in order.segments:
+            due = [
+                x.node
+                for x in self.squares
+                if x.node and nodes[0].index <= ready[x] <= nodes[-1].index
+            ]
+            segments.append(Segment(nodes, loop and loops[loop.scan], due))
+        return order._replace(segments=segments, later=later)
 
 
-def with_norm(state: Any, norm: jax.Array) -> Any:
-    def store(node: Any) -> Any:
+def with_norm(state: optax.OptState, norm: jax.Array) -> optax.OptState:
+    """Notes the norm in any DOSA's state, for `metrics`. No step reads it."""
+
+    def store(node: object) -> object:
         if not is_stage(node) or not isinstance(node, AnchorState):
             return node
         return node._replace(norm=jax.tree.map(lambda old: norm.astype(old.dtype), node.norm))
@@ -43,16 +111,15 @@ def with_norm(state: Any, norm: jax.Array) -> Any:
     return jax.tree.map(store, state, is_leaf=is_stage)
 
 
-@jax.jit
-def _clip_pieces(
-    layer: Any, pieces: jax.Array, shared: Any, _: None
-) -> tuple[jax.Array, jax.Array]:
-    """What is not finite adds nothing to a norm, and stays as it is for DOSA to count."""
-    max_norm, last = shared
-    totals = squares(pieces)
-    if pieces.ndim > 1 and pieces.size:
-        mean = sums.mean_of(squares, pieces, tuple(range(1, pieces.ndim)))
-        totals = mean * float(pieces[0].size)
-    factor = max_norm / jnp.maximum(jnp.maximum(max_norm, last), jnp.sqrt(totals))
-    wide = pieces if jnp.iscomplexobj(pieces) else widen(pieces)
-    return (wide * factor).astype(pieces.dtype), totals.sum()
+def _second_pass(backward: Backward, order: Schedule) -> dict[Node, None]:
+    """The nodes that run again. The forward scans do not, since what they saved is still there."""
+    loops = {segment.loop.scan for segment in order.segments if segment.loop}
+    saving = {x.node for node in loops for x in node.inputs if x in order.saved} - loops
+    gradients = backward.graph.ancestors(backward.terms - backward.results, short_of=saving)
+    again = dict.fromkeys(node for node in gradients if node in backward.members)
+    if any(node.channels for node in again):
+        raise ValueError(
+            "`max_norm` runs the backward pass twice, and would repeat the loss's use of a `Ref` "
+            "or of an ordered callback. Return the value as `aux`, or leave `max_norm` out."
+        )
+    return again

@@ -44,9 +44,16 @@ class Execution:
             for value in node.inputs:
                 self.readers[value].add(node)
         self.done, self.moved = set(backward.members), set[Node]()
+        self.kept = set[Value]()
 
-    def run(self, results: list[Value], outputs: list[Value]) -> list[jax.Array]:
-        """`results` are the loss function's, and come stacked if there are microbatches."""
+    def run(
+        self, results: list[Value], outputs: list[Value], keep: Iterable[Value] = ()
+    ) -> list[jax.Array]:
+        """`results` are the loss function's, and come stacked if there are microbatches.
+
+        The values to `keep` stay in `whole` or `each`, for a second pass.
+        """
+        self.kept = {*results, *keep}
         for value in results + outputs:
             self.readers[value].add(None)
         segments = self.schedule.segments
@@ -131,7 +138,7 @@ class Execution:
     def _wanted(self, made: list[Value], inside: set[Node]) -> tuple[list[Value], list[Value]]:
         """The gradients' terms among `made`, and what the rest of the backward pass reads."""
         outside = self.backward.members - inside
-        kept = [x for x in made if x in self.backward.results or self.readers[x] & outside]
+        kept = [x for x in made if x in self.kept or self.readers[x] & outside]
         return [x for x in made if x in self.terms], kept
 
     def _run(self, node: Node, read: Callable[[Value], Any]) -> list[Any]:

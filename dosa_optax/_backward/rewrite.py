@@ -6,9 +6,10 @@ from collections.abc import Callable, Hashable
 
 import jax
 
-from dosa_optax._backward import clipping, graph, microbatches, packed_weights
+from dosa_optax._backward import graph, microbatches, packed_weights
 from dosa_optax._backward.arguments import Tree
 from dosa_optax._backward.backward_pass import Backward
+from dosa_optax._backward.clipping import Clipping, with_norm
 from dosa_optax._backward.execute import Execution
 from dosa_optax._backward.graph import Graph, Value
 from dosa_optax._backward.microbatches import Batch
@@ -44,16 +45,15 @@ def rewritten(
     terms, results = [leaves[index] for index in used], jax.tree.leaves((loss, aux))
     backward = Backward(whole, results, [*terms, loss], each)
 
-    axes = backward.layer_axes(terms)
     if (shares := batch.shares) is not None:
+        axes = backward.layer_axes(terms)
         terms = whole.add(lambda x: microbatches.unless_weightless(shares, x, axes), terms)
-    if (limit := recipe.max_norm) is not None:
-        with layers.marking():
-            terms, norm = whole.add(lambda x, old: clipping.clip(x, axes, limit, old), terms, state)
+    clipping = None if recipe.max_norm is None else Clipping.add(whole, terms, recipe.max_norm)
+    terms = clipping.clipped if clipping else terms
     leaves = list(map(dict(zip(used, terms, strict=True)).get, range(len(leaves)), leaves))
     updates, new_state = update(whole, jax.tree.unflatten(treedef, leaves), state, params)
-    if recipe.max_norm is not None:
-        new_state = whole.add(clipping.with_norm, new_state, norm)
+    if clipping:
+        new_state = whole.add(with_norm, new_state, clipping.norm)
     updates = packed_weights.without_frozen(stored, updates)
     with layers.marking():
         stepped = whole.add(recipe.apply, stored, updates, state, loss)
@@ -64,7 +64,10 @@ def rewritten(
     _require_effects_in_order(order, batch)
     pairs = zip(new, flat(old), strict=False)
     replaces = {a: b for a, b in pairs if (a.shape, a.aval.dtype) == (b.shape, b.aval.dtype)}
-    arrays = Execution(backward, order, batch, each, replaces).run(results, new)
+    if clipping:
+        arrays = clipping.run(backward, order, batch, each, replaces, results, new)
+    else:
+        arrays = Execution(backward, order, batch, each, replaces).run(results, new)
     treedef = jax.tree.structure(Outcome(loss, aux, stepped, new_state))
     return jax.tree.unflatten(treedef, arrays), order
 

@@ -11,7 +11,7 @@ from dosa_optax._backward import arguments, microbatches, packed_weights
 from dosa_optax._backward.arguments import LossFn, Tree
 from dosa_optax._backward.explanation import Explanation
 from dosa_optax._backward.microbatches import Arguments, Batch, Weigh
-from dosa_optax._backward.recipe import Recipe, dosa_states
+from dosa_optax._backward.recipe import Recipe
 from dosa_optax._backward.rewrite import rewritten
 from dosa_optax._backward.schedule import Schedule
 from dosa_optax._state.layout import UNMARKED
@@ -57,11 +57,6 @@ class Step(Recipe):
     def _reordered(self, params: Tree, state: Tree, given: Arguments) -> tuple[Tree, Schedule]:
         batch = self._batch(params, given)
         state = packed_weights.state_for_weights(self.tx, params, state)
-        if self.max_norm is not None and not dosa_states(state):
-            raise ValueError(
-                "`max_norm` keeps the last norm in DOSA's state, and `state` has none. Use DOSA in "
-                "`tx`; at budget='100%' it is AdamW."
-            )
         (loss, aux, params, state), order = rewritten(self, params, state, batch, self.offload)
         if batch.stacks or batch.shares is not None:
             loss = batch.mean(loss if batch.stacks else loss[None])
@@ -106,8 +101,8 @@ def value_and_step(
       loss_fn: `(params, *args) -> loss`, as `jax.value_and_grad` takes it.
       tx: an optimizer in which no tensor's update reads another's gradient.
       has_aux: `loss_fn` returns `(loss, aux)`, and so does the step in place of the loss.
-      max_norm: scales each layer's gradient of each tensor by `max_norm / max(max_norm, its own
-        norm, the last step's global norm)`. This step's global norm is known too late.
+      max_norm: clips the gradients as `optax.clip_by_global_norm` does. That takes a second
+        backward pass, since the norm must be known before any layer steps.
       microbatches: cuts the batch into this many parts, and averages their losses and gradients.
         More than one needs `batch_argnums` and `weigh`. Each part gets PRNG keys of its own, and
         `aux` comes back stacked.

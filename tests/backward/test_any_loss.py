@@ -135,17 +135,20 @@ def loss_of(blocks, objective="plain"):
     return functools.partial(OBJECTIVES[objective], loss)
 
 
-def compare(loss, tx=SGD, microbatches=1):
+def compare(loss, tx=SGD, microbatches=1, max_norm=None):
     """Asserts that the step is the ordinary one, and returns how each tensor takes it."""
 
     def ordinary(params, state, x):
         parts = x.reshape(-1, microbatches, 4).swapaxes(0, 1)
         each = jax.lax.map(functools.partial(jax.value_and_grad(loss), params), parts)
         value, grads = jax.tree.map(lambda x: x.mean(0), each)
+        if max_norm:
+            grads = optax.clip_by_global_norm(max_norm).update(grads, ())[0]
         updates, state = tx.update(grads, state, params)
         return value, optax.apply_updates(params, updates), state
 
-    step, state = dosa.value_and_step(loss, tx, **in_parts(microbatches)), tx.init(PARAMS)
+    step = dosa.value_and_step(loss, tx, max_norm=max_norm, **in_parts(microbatches))
+    state = tx.init(PARAMS)
     ours, theirs = (jax.jit(each)(PARAMS, state, X) for each in (step, ordinary))
     for a, b in zip(*map(jax.tree.leaves, (ours, theirs)), strict=True):
         np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4 * max(np.abs(b).max(), 0.1))
@@ -161,10 +164,12 @@ def test_generated_losses(seed):
     scans = [name for name in SCANS if name != "ref" or objective not in ("penalty", "maml")]
     blocks = [(rng.choice([*VIEWS]), rng.choice(scans)) for _ in range(count)]
     optimizer, microbatches = rng.choice([*OPTIMIZERS]), rng.randint(1, 2)
-    # Microbatches may not reorder the uses of a `Ref`.
-    microbatches = 1 if "ref" in [through for _, through in blocks] else microbatches
-    print(blocks, objective, optimizer, microbatches)
-    compare(loss_of(blocks, objective), OPTIMIZERS[optimizer], microbatches)
+    max_norm = rng.choice([None, 0.01])
+    if "ref" in [through for _, through in blocks]:
+        # These two would reorder or repeat its uses, and are refused.
+        microbatches, max_norm = 1, None
+    print(blocks, objective, optimizer, microbatches, max_norm)
+    compare(loss_of(blocks, objective), OPTIMIZERS[optimizer], microbatches, max_norm)
 
 
 @pytest.mark.parametrize(
@@ -316,17 +321,6 @@ class TestMeshes:
             arguments = stack, SGD.init(stack), np.asarray(X)
             np.testing.assert_allclose(jax.jit(step)(*arguments)[1], expected, atol=1e-5)
             assert "different devices" in step.explain(*arguments).rows[0].why
-
-
-def test_complex_weights_are_clipped_by_their_modulus():
-    def loss(stack, grads):
-        return scan(0.0, (stack, grads), lambda x, p: (x + jnp.sum(p[0] * p[1]).real, None))
-
-    tx = optax.chain(storing(lambda g: g), dosa.dosa(0.1, budget="100%", stacked=True))
-    grads = np.asarray(PARAMS["w"] + 1j * PARAMS["v"])
-    state = jax.jit(dosa.value_and_step(loss, tx, max_norm=0.5))(grads, tx.init(grads), grads)[2]
-    expected = 0.5 * grads / np.linalg.norm(grads, axis=(1, 2), keepdims=True)
-    np.testing.assert_allclose(state[0], expected, rtol=1e-5)
 
 
 def test_a_model_that_holds_a_function_is_told_to_partition_it():

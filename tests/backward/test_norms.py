@@ -25,8 +25,7 @@ def test_metrics_has_the_norms_and_no_gradient_is_kept_for_them(max_norm):
     _, new, state = jax.jit(step)(params, state, x)
     found, whole = dosa.metrics(state), norm(jax.grad(loss)(params, x))
     assert found["update_norm"] == pytest.approx(norm(jax.tree.map(np.subtract, new, params)), 1e-4)
-    # Each of the four pieces is clipped to 1.
-    assert found["grad_norm"] == pytest.approx(2 if max_norm else whole, 1e-4)
+    assert found["grad_norm"] == pytest.approx(max_norm or whole, 1e-4)
     assert found["unclipped_norm"] == pytest.approx(whole if max_norm else 0, 1e-4)
 
 

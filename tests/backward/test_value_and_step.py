@@ -260,31 +260,6 @@ def test_fsdp(kind):
     assert found[2][0][2].pool.addressable_data(0).size * 8 == found[2][0][2].pool.size
 
 
-def test_max_norm_follows_numpy_and_what_is_not_finite_counts_as_zero():
-    def loss(params, grads):
-        def layer(total, pair):
-            return total + jnp.sum(pair[0] * pair[1]), None
-
-        stack = jax.lax.scan(layer, 0.0, (params["stack"], grads["stack"]))[0]
-        return stack + jnp.sum(params["whole"] * grads["whole"])
-
-    # With b1=0 and a huge epsilon, the update is the clipped gradient over that.
-    tx = dosa.scale_by_dosa("100%", b1=0.0, eps=1e8, stacked={"stack": True, "whole": False})
-    shapes = {"stack": (3, 8, 8), "whole": (8, 8)}
-    step, zeros = jax.jit(dosa.value_and_step(loss, tx, max_norm=2.0)), normal_tree(shapes, scale=0)
-    state, last = tx.init(zeros), 0.0
-    for seed, scale in enumerate([0.01, 1.0, 0.5, 0.01, 0.01]):
-        grads = jax.tree.map(np.array, normal_tree(shapes, seed, scale=scale))
-        grads["stack"][1, 0, 0] = np.nan
-        _, moved, state = step(zeros, state, grads)
-        pieces = np.nan_to_num([*grads["stack"], grads["whole"]])
-        norms = np.linalg.norm(pieces, axis=(1, 2), keepdims=True)
-        expected = pieces * 2 / np.maximum(max(2, last), norms)
-        np.testing.assert_allclose([*moved["stack"], moved["whole"]], expected / 1e8, rtol=1e-4)
-        last = np.linalg.norm(pieces)
-    assert dosa.metrics(state)["not_finite"] == 5
-
-
 def test_bfloat16_is_rounded_as_stochastic_round_does():
     def loss(stack, scale):
         return jax.lax.scan(lambda x, w: (x + scale * jnp.sum(w, dtype="f4"), None), 0.0, stack)[0]
@@ -326,8 +301,6 @@ def test_bad_arguments():
         dosa.value_and_step(tied_loss, SIMPLE, max_norm=0)
     with pytest.raises(TypeError, match="loss function, then the optimizer"):
         dosa.value_and_step(SIMPLE, tied_loss)
-    with pytest.raises(ValueError, match=r"`max_norm`.*DOSA"):
-        dosa.value_and_step(tied_loss, optax.sgd(1.0), max_norm=1.0)(PARAMS, (), TOKENS[0])
     with pytest.raises(ValueError, match=r"`Stacked\.axis` is 2.*'embed'"):
         dosa.plan(PARAMS, stacked=dosa.Stacked(True, axis=2))
 
