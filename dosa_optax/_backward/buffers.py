@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from dosa_optax._backward import jaxprs
+from dosa_optax._backward import tracing
 from dosa_optax._backward.explanation import Row
 from dosa_optax._backward.graph import Scan
 from dosa_optax._backward.schedule import UNSCANNED, Schedule
@@ -22,9 +22,9 @@ class Buffer(NamedTuple):
     remedy: str
 
 
-def of_softmaxes(step: jaxprs.Closed) -> Iterator[Buffer]:
+def of_softmaxes(step: tracing.Closed) -> Iterator[Buffer]:
     """Matrix products whose exponentials the jaxpr `step` takes. Attention's have batch axes."""
-    equations = [each for jaxpr in jaxprs.nested(step) for each in jaxpr.eqns]
+    equations = [each for jaxpr in tracing.nested(step) for each in jaxpr.eqns]
 
     def shapes(name: str) -> list[tuple[Any, Any]]:
         return [(x, x.outvars[0].aval) for x in equations if x.primitive.name == name]

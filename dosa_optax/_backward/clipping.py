@@ -114,7 +114,7 @@ def with_norm(state: optax.OptState, norm: jax.Array) -> optax.OptState:
 def _second_pass(backward: Backward, order: Schedule) -> dict[Node, None]:
     """The nodes that run again. The forward scans do not, since what they saved is still there."""
     loops = {segment.loop.scan for segment in order.segments if segment.loop}
-    saving = {x.node for node in loops for x in node.inputs if x in order.saved} - loops
+    saving = {x.node for node in loops for x in node.inputs if x in order.saved and x.node} - loops
     gradients = backward.graph.ancestors(backward.terms - backward.results, short_of=saving)
     again = dict.fromkeys(node for node in gradients if node in backward.members)
     if any(node.channels for node in again):

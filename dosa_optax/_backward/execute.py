@@ -2,13 +2,13 @@
 
 import collections
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from dosa_optax._backward import packed_weights, slicing
+from dosa_optax._backward import slicing
 from dosa_optax._backward.backward_pass import Backward, Loop
 from dosa_optax._backward.graph import Node, Scan, Value
 from dosa_optax._backward.microbatches import Batch
@@ -146,10 +146,10 @@ class Execution:
         unpacked = self.backward.unpacked
         if unpacked.intersection(node.outputs):
             return node.run(list(map(read, node.inputs)))
-        afresh = functools.partial(packed_weights.afresh, unpacked=unpacked, read=read)
+        afresh = functools.partial(_afresh, unpacked=unpacked, read=read)
         if node.name != "scan":
             return node.run(afresh(node.inputs))
-        scan, parts = Scan.of(node), [x for x in packed_weights.sliced(node) if x in unpacked]
+        scan, parts = Scan.of(node), [x for x in _sliced_constants(node) if x in unpacked]
         constants, carries, stacks = scan.inputs(node.inputs)
         if not parts and not any(x.node and self._is_view(x) for x in stacks):
             return node.run(afresh(node.inputs))
@@ -252,6 +252,43 @@ class Execution:
         else:
             means, (carries, others) = one((None, carries))
         return carries, dict(zip(terms, means, strict=True)), dict(zip(kept, others, strict=True))
+
+
+def _afresh(
+    values: Sequence[Value], unpacked: set[Value], read: Callable[[Value], Any], after: Any = ()
+) -> list[Any]:
+    """The arrays of `values`. Those among `unpacked` are made again, once the others exist.
+
+    Otherwise XLA would keep every unpacked tensor from the forward pass to the backward one.
+    """
+    nodes: dict[Node, None] = {}
+
+    def visit(value: Value) -> None:
+        if value in unpacked and value.node:
+            for each in value.node.inputs:
+                visit(each)
+            nodes[value.node] = None
+
+    for value in values:
+        visit(value)
+    given = [*values, *(x for node in nodes for x in node.inputs)]
+    found = {x: read(x) for x in given if x not in unpacked}
+    if nodes:
+        fenced = [x for x in found if x.shape and not x.is_ref]
+        arrays, _ = jax.lax.optimization_barrier(([found[x] for x in fenced], after))
+        found |= zip(fenced, arrays, strict=True)
+    for node in nodes:
+        found |= zip(node.outputs, node.run([found[x] for x in node.inputs]), strict=True)
+    return [found[x] for x in values]
+
+
+def _sliced_constants(node: Node) -> list[Value]:
+    """The constants of a scan of which a trip reads only a part, as of a head in chunks."""
+    body, count = node.params["jaxpr"].jaxpr, Scan.of(node).constants
+    parts = ("dynamic_slice", "gather")
+    whole = {id(x) for each in body.eqns if each.primitive.name not in parts for x in each.invars}
+    pairs = zip(node.inputs[:count], body.invars, strict=False)
+    return [value for value, inner in pairs if id(inner) not in whole]
 
 
 def _entry(stack: jax.Array, indices: tuple[Any, ...], is_on_host: bool) -> jax.Array:

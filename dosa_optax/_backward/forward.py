@@ -6,10 +6,10 @@ from collections.abc import Callable
 import jax
 
 from dosa_optax._backward import graph, microbatches
-from dosa_optax._backward.arguments import Tree
 from dosa_optax._backward.backward_pass import Backward
 from dosa_optax._backward.execute import Execution
 from dosa_optax._backward.schedule import Schedule, Segment
+from dosa_optax._backward.tracing import Tree
 from dosa_optax._step import layers
 from dosa_optax._weights.trees import has_packed, unpack
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax.interpreters import ad
 from jax.typing import ArrayLike
 
-from dosa_optax._backward.arguments import Tree
+from dosa_optax._backward.tracing import Tree
 from dosa_optax._state.boxes import is_box
 
 Arguments = tuple[tuple[Tree, ...], dict[str, Tree]]

@@ -10,14 +10,14 @@ import optax
 
 from dosa_optax import _checks
 from dosa_optax._alias import dosa
-from dosa_optax._backward import accelerators, arguments, buffers, jaxprs
-from dosa_optax._backward.arguments import LossFn, Tree
+from dosa_optax._backward import accelerators, buffers, tracing
 from dosa_optax._backward.buffers import Buffer
 from dosa_optax._backward.explanation import Explanation, Row
 from dosa_optax._backward.microbatches import Weigh
 from dosa_optax._backward.schedule import FROZEN, UNSCANNED, Placement
 from dosa_optax._backward.stacks import find_stacked
 from dosa_optax._backward.step import Step, value_and_step
+from dosa_optax._backward.tracing import LossFn, Tree
 from dosa_optax._inspect.tables import format_table
 from dosa_optax._state.budget import ADAMW_BYTES, format_bytes, parse_size
 from dosa_optax._weights.trees import unpacked_shapes
@@ -155,7 +155,7 @@ def peak_memory(
             f"`{next(iter(options))}` is for the optimizer that peak_memory makes when it has no "
             "`tx`. Give it to your own optimizer, or leave `tx` out."
         )
-    arguments.require_arrays(params)
+    tracing.require_arrays(params)
     device = (accelerators.devices(accelerator) if accelerator else jax.devices())[0]
     params, args = _shapes((params, args))
     job = _Job(device, params, args, _bytes_closed_over(loss_fn, unpacked_shapes(params), *args))
@@ -247,15 +247,15 @@ class _Job(NamedTuple):
                 return budget
         return "0%" if self.measure(step(**_FLOOR))[0].total <= limit else None
 
-    def _compile(self, step: Callable[..., Tree], state: Tree) -> tuple[jaxprs.Closed, int]:
+    def _compile(self, step: Callable[..., Tree], state: Tree) -> tuple[tracing.Closed, int]:
         """The step's jaxpr, and its peak."""
-        arrays, rebuild = arguments.arrays_of(self.args)
+        arrays, rebuild = tracing.arrays_of(self.args)
         donated = jax.tree.leaves((self.params, state))
         traced = jax.make_jaxpr(lambda old, arrays: step(*old, *rebuild(arrays)))(
             (self.params, state), arrays
         )
         # As arguments, the compiler counts them, and has no need of their values.
-        constants, call = jaxprs.opened(traced)
+        constants, call = tracing.opened(traced)
         sharding = accelerators.one_device(self.device)
         shapes = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
@@ -264,7 +264,7 @@ class _Job(NamedTuple):
         jitted = jax.jit(lambda a, b, c: call(a, b + c), donate_argnums=1, keep_unused=True)
         used: Any = jitted.lower(*shapes).compile().memory_analysis()
         results = used.output_size_in_bytes - used.alias_size_in_bytes
-        embedded = _nbytes(jaxprs.inner_constants(traced))
+        embedded = _nbytes(tracing.inner_constants(traced))
         return traced, used.argument_size_in_bytes + used.temp_size_in_bytes + results + embedded
 
     def _peak(self, total: int, state: Tree, gradients: int) -> Peak:
@@ -284,14 +284,14 @@ def _gradient_bytes(rows: tuple[Row, ...], placements: list[Placement]) -> int:
 
 
 def _bytes_closed_over(loss_fn: LossFn, *given: Tree) -> int:
-    arrays, rebuild = arguments.arrays_of(given)
+    arrays, rebuild = tracing.arrays_of(given)
     traced = jax.make_jaxpr(lambda arrays: loss_fn(*rebuild(arrays)))(arrays)
-    return _nbytes((traced.consts, jaxprs.inner_constants(traced)))
+    return _nbytes((traced.consts, tracing.inner_constants(traced)))
 
 
 def _shapes(tree: Tree) -> Tree:
     """The result outlives the call, and must not keep the caller's arrays."""
-    arrays, rebuild = arguments.arrays_of(tree)
+    arrays, rebuild = tracing.arrays_of(tree)
     return rebuild([jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays])
 
 

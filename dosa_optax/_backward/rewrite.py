@@ -1,22 +1,29 @@
 """One graph of the loss's gradient and the optimizer, run in the order that frees gradients."""
 
+import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.typing import ArrayLike
 
-from dosa_optax._backward import graph, microbatches, packed_weights
-from dosa_optax._backward.arguments import Tree
+from dosa_optax._backward import graph, microbatches
 from dosa_optax._backward.backward_pass import Backward
 from dosa_optax._backward.clipping import Clipping, with_norm
 from dosa_optax._backward.execute import Execution
 from dosa_optax._backward.graph import Graph, Value
 from dosa_optax._backward.microbatches import Batch
-from dosa_optax._backward.recipe import Outcome, Recipe
 from dosa_optax._backward.schedule import Schedule, dependence, schedule
+from dosa_optax._backward.tracing import LossFn, Tree
 from dosa_optax._state.trees import named_leaves
 from dosa_optax._step import layers
+from dosa_optax._weights import rounding
+from dosa_optax._weights.tensor import is_packed
 from dosa_optax._weights.trees import codes_alone, has_packed, unpack
 
 _REMEDIES = {
@@ -25,6 +32,40 @@ _REMEDIES = {
     "apply_if_finite": "Leave it out: DOSA counts an element that is not finite as zero.",
 }
 _ANY_REMEDY = "Leave out what couples them, such as a rule for `alpha`, or take the ordinary step."
+
+
+class Outcome(NamedTuple):
+    """With microbatches, `loss` and `aux` have an entry for each."""
+
+    loss: Any
+    aux: Tree
+    params: optax.Params
+    state: optax.OptState
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Recipe:
+    loss_fn: LossFn
+    tx: optax.GradientTransformation
+    has_aux: bool
+    max_norm: ArrayLike | None
+    stochastic_rounding: bool
+
+    def gradients(self, batch: Batch, params: Tree, arrays: Sequence[Any]) -> tuple[Tree, Tree]:
+        """Those of the microbatch that has these `arrays`, and its `(loss, aux)`."""
+        args, kwargs = batch.join(arrays)
+        value, grads = jax.value_and_grad(self.loss_fn, has_aux=self.has_aux)(
+            params, *args, **kwargs
+        )
+        return grads, value if self.has_aux else (value, None)
+
+    def apply(self, params: Tree, updates: Tree, state: Tree, loss: jax.Array) -> Tree:
+        """`state` is the one before the step."""
+        if not self.stochastic_rounding:
+            return optax.apply_updates(params, updates)
+        if (count := _step_number(state)) is None:
+            return rounding.apply_without_a_count(params, updates, loss)
+        return rounding.apply_at_step(params, updates, count)
 
 
 def rewritten(
@@ -54,7 +95,7 @@ def rewritten(
     updates, new_state = update(whole, jax.tree.unflatten(treedef, leaves), state, params)
     if clipping:
         new_state = whole.add(with_norm, new_state, clipping.norm)
-    updates = packed_weights.without_frozen(stored, updates)
+    updates = _without_frozen(stored, updates)
     with layers.marking():
         stepped = whole.add(recipe.apply, stored, updates, state, loss)
 
@@ -109,3 +150,34 @@ def _require_effects_in_order(order: Schedule, batch: Batch) -> None:
                 "ordered callback. Return the value as `aux`, or use one microbatch."
             )
         touched |= channels
+
+
+def _without_frozen(params: Tree, updates: Tree) -> Tree:
+    """`updates`, with None for a packed tensor that is frozen. Adding zeros would unpack it."""
+
+    def kept(param: Tree, update: Tree) -> Tree:
+        return None if is_packed(param) and update and _is_zero(update) else update
+
+    return jax.tree.map(kept, params, updates, is_leaf=is_packed) if has_packed(params) else updates
+
+
+def _is_zero(value: Value) -> bool:
+    if value.node is None:
+        is_literal = not value.shape and not isinstance(value.array, jax.Array)
+        return is_literal and not np.any(value.array)
+    keeps_zeros = value.node.name in ("broadcast_in_dim", "convert_element_type", "mul", "neg")
+    return keeps_zeros and any(map(_is_zero, value.node.inputs))
+
+
+def _step_number(state: Tree) -> jax.Array | None:
+    """The largest `count` that any transformation keeps, which seeds the rounding."""
+    counts = [
+        leaf
+        for path, leaf in jax.tree.leaves_with_path(state, is_leaf=_counts_in_circles)
+        if jax.tree_util.GetAttrKey("count") in path[-2:] and jnp.shape(leaf) == ()
+    ]
+    return functools.reduce(jnp.maximum, counts) if counts else None
+
+
+def _counts_in_circles(node: Tree) -> bool:
+    return isinstance(node, optax.ApplyEvery)

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import jax
 
-from dosa_optax._backward import arguments, slicing
-from dosa_optax._backward.arguments import LossFn, Tree
+from dosa_optax._backward import slicing, tracing
 from dosa_optax._backward.backward_pass import Backward
 from dosa_optax._backward.graph import Graph, Scan, Value
+from dosa_optax._backward.tracing import LossFn, Tree
 from dosa_optax._options import Stacked
 from dosa_optax._weights.trees import unpacked_shapes
 
@@ -40,10 +40,10 @@ def find_stacked(loss_fn: LossFn, params: Tree, /, *args: Tree, **kwargs: Tree) 
       {'head': False, 'layers': True}
     """
     params = unpacked_shapes(params)
-    arguments.require_arrays(params)
+    tracing.require_arrays(params)
 
     def scanned(params: Tree, rest: Tree) -> dict[int, dict[int, int]]:
-        graph, (arrays, rebuild) = Graph(), arguments.arrays_of(rest)
+        graph, (arrays, rebuild) = Graph(), tracing.arrays_of(rest)
         params, batch = jax.tree.map(graph.input, (params, arrays))
 
         def loss(params: Tree, arrays: list[jax.Array]) -> Tree:
@@ -58,7 +58,7 @@ def find_stacked(loss_fn: LossFn, params: Tree, /, *args: Tree, **kwargs: Tree) 
                 sizes[axis][index] = value.size
         return sizes
 
-    sizes = arguments.while_tracing(scanned, params, (args, kwargs))
+    sizes = tracing.while_tracing(scanned, params, (args, kwargs))
     if not sizes:
         return None
     axis = max(sorted(sizes), key=lambda axis: sum(sizes[axis].values()))

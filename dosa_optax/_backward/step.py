@@ -3,19 +3,20 @@
 import dataclasses
 from collections.abc import Sequence
 
+import jax
 import optax
 from jax.typing import ArrayLike
 
 from dosa_optax import _checks
-from dosa_optax._backward import arguments, microbatches, packed_weights
-from dosa_optax._backward.arguments import LossFn, Tree
+from dosa_optax._backward import microbatches, tracing
 from dosa_optax._backward.explanation import Explanation
 from dosa_optax._backward.microbatches import Arguments, Batch, Weigh
-from dosa_optax._backward.recipe import Recipe
-from dosa_optax._backward.rewrite import rewritten
+from dosa_optax._backward.rewrite import Recipe, rewritten
 from dosa_optax._backward.schedule import Schedule
+from dosa_optax._backward.tracing import LossFn, Tree
 from dosa_optax._state.layout import UNMARKED
-from dosa_optax._weights.trees import has_packed, unpacked_shapes
+from dosa_optax._weights.tensor import is_packed
+from dosa_optax._weights.trees import has_packed, unpack, unpacked_shapes
 
 _NEEDS_ARGNUMS = (
     "`batch_argnums`, the arguments of the loss to cut. For `loss_fn(params, x, y)`, pass "
@@ -45,7 +46,7 @@ class Step(Recipe):
 
         It takes the step's arguments, or `jax.ShapeDtypeStruct`s of them, and computes nothing.
         """
-        order = arguments.while_tracing(self._reordered, params, state, (args, kwargs))[1]
+        order = tracing.while_tracing(self._reordered, params, state, (args, kwargs))[1]
         return Explanation.of(unpacked_shapes(params), order.placements)
 
     def run(self, params: Tree, state: Tree, given: Arguments) -> tuple[Tree, Schedule]:
@@ -56,14 +57,14 @@ class Step(Recipe):
 
     def _reordered(self, params: Tree, state: Tree, given: Arguments) -> tuple[Tree, Schedule]:
         batch = self._batch(params, given)
-        state = packed_weights.state_for_weights(self.tx, params, state)
+        state = _state_for_weights(self.tx, params, state)
         (loss, aux, params, state), order = rewritten(self, params, state, batch, self.offload)
         if batch.stacks or batch.shares is not None:
             loss = batch.mean(loss if batch.stacks else loss[None])
         return ((loss, aux) if self.has_aux else loss, params, state), order
 
     def _batch(self, params: Tree, given: Arguments) -> Batch:
-        arguments.require_arrays(params)
+        tracing.require_arrays(params)
         if has_packed(params) and not self.stochastic_rounding:
             raise ValueError(
                 "Packed weights would lose every small update without `stochastic_rounding`. "
@@ -172,6 +173,14 @@ def _check_weigh(weigh: Weigh | None) -> None:
             '`weigh` must be "equally", or a function of the loss\'s arguments after `params`, '
             f"such as `lambda tokens, mask: mask.sum()`; got {weigh!r}."
         )
+
+
+def _state_for_weights(tx: optax.GradientTransformation, params: Tree, state: Tree) -> Tree:
+    """`state`, with what another library's `init` made of packed tensors made again for weights."""
+    if not has_packed(state):
+        return state
+    fresh = tx.init(unpack(params))
+    return jax.tree.map(lambda x, y: y if is_packed(x) else x, state, fresh, is_leaf=is_packed)
 
 
 def _require_marked_stacks(explanation: Explanation) -> None:

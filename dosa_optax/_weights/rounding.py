@@ -10,8 +10,7 @@ import optax
 from dosa_optax._checks import require_integer
 from dosa_optax._step import hashing, xla
 from dosa_optax._step.rounding import SIXTEEN_BITS, at_random
-from dosa_optax._weights import grid
-from dosa_optax._weights.tensor import Packed, is_packed
+from dosa_optax._weights.tensor import Packed, added, is_packed
 from dosa_optax._weights.trees import has_packed
 
 # Momentum's seed is derived from the step alone. This keeps ours apart from it.
@@ -121,7 +120,7 @@ def _apply(
         if param is None or update is None:
             return param
         if is_packed(param):
-            return grid.added(param, _shaped_like(param, update), kind(*noise)(param.shape))
+            return added(param, _shaped_like(param, update), kind(*noise)(param.shape))
         if not _is_narrow(param):
             return optax.apply_updates(param, update)
         return _rounded_sum(param, update, kind(*noise)).astype(param.dtype)

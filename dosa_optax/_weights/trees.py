@@ -14,8 +14,7 @@ from dosa_optax._state import placement
 from dosa_optax._state.specs import as_spec
 from dosa_optax._state.trees import named_leaves, resolve_mask
 from dosa_optax._step.layers import Tree
-from dosa_optax._weights import grid
-from dosa_optax._weights.tensor import BITS, GROUP, Packed, is_packed, low_packing
+from dosa_optax._weights.tensor import BITS, GROUP, Packed, added, is_packed, low_packing, values
 
 # Smaller tensors save next to nothing, and a stack of norms' scales has a row for each layer.
 _FEWEST_ROWS, _SHORTEST_ROW = 64, 16
@@ -64,7 +63,7 @@ def pack(params: Tree, bits: int = 10, *, mask: Mask = None) -> Tree:
         if isinstance(x, jax.ShapeDtypeStruct):
             raise TypeError(f"{name!r} is only a shape. Call jax.eval_shape(dosa.pack, params).")
         if isinstance(x, Packed):
-            return x if x.bits == bits else _packed(name, grid.values(x, "float32"), bits, dtype)
+            return x if x.bits == bits else _packed(name, values(x, "float32"), bits, dtype)
         *rows, columns = jnp.shape(x) or (1,)
         is_large = math.prod(rows) >= _FEWEST_ROWS and columns >= _SHORTEST_ROW
         return _packed(name, jnp.asarray(x), int(bits), dtype) if is_large else x
@@ -83,7 +82,7 @@ def unpack(packed: Tree, dtype: DTypeLike | None = None) -> Tree:
       dtype: None is the one that each tensor had. bfloat16 rounds away the last bits of a group's
         largest weights, and float32 is exact.
     """
-    return _where_packed(functools.partial(grid.values, dtype=dtype), packed)
+    return _where_packed(functools.partial(values, dtype=dtype), packed)
 
 
 def unpacked_shapes(tree: Tree) -> Tree:
@@ -134,4 +133,4 @@ def _nearest(x: jax.Array, bits: int, dtype: jnp.dtype, like: jax.NamedSharding 
     low = jnp.zeros(low_packing(x.shape, bits).words_shape, jnp.int32) if bits > 8 else None
     scales = jnp.zeros((*x.shape[:-1], -(-x.shape[-1] // GROUP)), jnp.bfloat16)
     zeros = jax.tree.map(placed, Packed(jnp.zeros(x.shape, jnp.int8), low, scales, bits, dtype))
-    return jax.tree.map(placed, grid.added(zeros, x, jnp.float32(0.5)))
+    return jax.tree.map(placed, added(zeros, x, jnp.float32(0.5)))

@@ -13,7 +13,7 @@ import pytest
 from flax import nnx
 
 import dosa_optax as dosa
-from dosa_optax._weights import grid
+from dosa_optax._weights.tensor import added
 from tests.saved_states import FOLDER
 from tests.support import normal_tree, state_bytes
 
@@ -63,7 +63,7 @@ def test_an_update_is_rounded_as_the_reference_rounds_it(bits, size):
     rng, packed = np.random.default_rng(1), dosa.pack(heavy_tailed((64, 100)), bits)
     update = np.float32(size * each_weights_scale(packed) * rng.normal(size=packed.shape))
     dither = rng.random(packed.shape, np.float32)
-    new = grid.added(packed, update, dither)
+    new = added(packed, update, dither)
     spacing = each_weights_scale(new)
     expected = np.floor((decoded(packed) + update) / spacing + dither)
     # Float32 may fall on the other side of a level.
@@ -92,7 +92,7 @@ def test_after_any_history_a_zero_update_changes_no_bit(bits):
         change = rng.choice([-1, -0.45, -0.1, 0.05, 0.1, 2], (64, 1)) * decoded(packed)
         packed = apply(packed, np.float32(change), jax.random.key(step))
     largest_dither = np.full(packed.shape, 1 - 2**-23, np.float32)
-    chex.assert_trees_all_equal(grid.added(packed, 0 * weights, largest_dither), packed)
+    chex.assert_trees_all_equal(added(packed, 0 * weights, largest_dither), packed)
 
 
 @every_width

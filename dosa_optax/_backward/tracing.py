@@ -1,15 +1,18 @@
-"""Checking and tracing what callers pass to a loss function."""
+"""Checking and tracing what callers pass to a loss function, and reading whole jaxprs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax.extend import core
 
 T = TypeVar("T")
 Tree = Any
 # (params, *args, **kwargs) -> loss, or (loss, aux)
 LossFn = Callable[..., Any]
+# A jaxpr with its constants. JAX's versions differ in the class.
+Closed = Any
 
 
 def require_arrays(params: Tree) -> None:
@@ -39,6 +42,38 @@ def while_tracing(function: Callable[..., T], *arguments: Tree) -> T:
     (arrays, rebuild), found = arrays_of(arguments), []
     jax.eval_shape(lambda arrays: found.append(function(*rebuild(arrays))), arrays)
     return found[0]
+
+
+def opened(closed: Closed) -> tuple[list[Any], Callable[[list[Any], list[Any]], list[jax.Array]]]:
+    """Its constants, and a function of those and of its arguments."""
+
+    def call(constants: list[Any], arguments: list[Any]) -> list[jax.Array]:
+        return jax.core.eval_jaxpr(closed.jaxpr, constants, *arguments)
+
+    return list(closed.consts), call
+
+
+def nested(closed: Closed) -> Iterator[Closed]:
+    """It and all the jaxprs within it."""
+    yield closed
+    for equation in closed.eqns:
+        for inner in jax.tree.leaves(list(equation.params.values()), is_leaf=_is_jaxpr):
+            yield from nested(inner) if _is_jaxpr(inner) else ()
+
+
+def inner_constants(closed: Closed) -> list[Any]:
+    """The arrays that its inner `jit`s close over, or that its equations hold as literals."""
+    found = []
+    for jaxpr in nested(closed):
+        atoms = (atom for equation in jaxpr.eqns for atom in equation.invars)
+        found += [x.val for x in atoms if isinstance(x, core.Literal) and np.ndim(x.val)]
+        found += getattr(jaxpr, "consts", ())
+    outer = set(map(id, closed.consts))
+    return list({id(x): x for x in found if id(x) not in outer and hasattr(x, "dtype")}.values())
+
+
+def _is_jaxpr(node: Any) -> bool:
+    return hasattr(node, "eqns")
 
 
 def _is_array(leaf: Any) -> bool:
