@@ -68,7 +68,10 @@ class Clipping(NamedTuple):
 
         # Unless its inputs differ, XLA merges the second pass with the first, gradients and all.
         given = {x: first.each[x] if x in backward.varying else first.read(x) for x in inputs}
-        fenced = [x for x in given if (x.shape or x in backward.varying) and x not in order.saved]
+        # That goes for the zeros that a gradient starts from, too.
+        fills = {node.inputs[0] for node in again if node.name == "broadcast_in_dim"}
+        differing = backward.varying | {x for x in fills if x.is_floating}
+        fenced = [x for x in given if (x.shape or x in differing) and x not in order.saved]
         arrays, norm = jax.lax.optimization_barrier(([given[x] for x in fenced], norm))
         given |= zip(fenced, arrays, strict=True)
 

@@ -69,7 +69,7 @@ class Batch(NamedTuple):
             return jax.tree.map(lambda x, term: x + _share(term, share), totals, terms), others
 
         # XLA would share plain zeros with other operations, and keep them beside the sums.
-        zero = jax.lax.optimization_barrier(jnp.float32(0))
+        zero, stacks = jax.lax.optimization_barrier((jnp.float32(0), stacks))
 
         def zeros(aval: Any) -> jax.Array:
             return ad.zeros_like_aval(aval) + zero
