@@ -3,10 +3,11 @@
 from dosa_optax import _saved, diagnostics, plots, theory  # noqa: F401
 from dosa_optax._alias import dosa, scale_by_dosa
 from dosa_optax._backward.cross_entropy import chunked_cross_entropy
+from dosa_optax._backward.explanation import Explanation
 from dosa_optax._backward.forward import unpacking
-from dosa_optax._backward.peak import peak_memory
+from dosa_optax._backward.peak import Peak, Peaks, peak_memory
 from dosa_optax._backward.stacks import find_stacked
-from dosa_optax._backward.step import value_and_step
+from dosa_optax._backward.step import Step, value_and_step
 from dosa_optax._inspect.norms import with_norms
 from dosa_optax._inspect.plan import plan
 from dosa_optax._inspect.report import metrics, report
@@ -22,16 +23,22 @@ from dosa_optax._stages.select import lcb_select
 from dosa_optax._stages.sketch import sketch_moments
 from dosa_optax._states import check_state, state_shardings
 from dosa_optax._weights.rounding import apply_updates, stochastic_round
+from dosa_optax._weights.tensor import Packed
 from dosa_optax._weights.trees import pack, unpack
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Explanation",
+    "Packed",
+    "Peak",
+    "Peaks",
     "Pins",
     "Promotion",
     "Sharding",
     "Sketch",
     "Stacked",
+    "Step",
     "anchored_blend",
     "apply_updates",
     "calibrate",

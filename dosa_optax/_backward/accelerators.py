@@ -3,7 +3,7 @@
 import functools
 import importlib.metadata
 import os
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 from jax.experimental import topologies
@@ -49,7 +49,7 @@ TPU_ENVIRONMENT = {
 
 
 @functools.cache
-def devices(target: Target) -> list[Any]:
+def devices(target: Target) -> list[jax.Device]:
     if target == "v5e" and not TPU_ENVIRONMENT.keys() <= os.environ.keys():
         settings = " ".join(f"{name}={value}" for name, value in TPU_ENVIRONMENT.items())
         raise ValueError(f"For `accelerator='v5e'`, start Python with {settings}.")
@@ -68,11 +68,11 @@ def devices(target: Target) -> list[Any]:
         ) from error
 
 
-def one_device(device: Any) -> jax.NamedSharding:
+def one_device(device: jax.Device) -> jax.NamedSharding:
     return jax.NamedSharding(jax.sharding.Mesh([device], "device"), jax.P())
 
 
-def _gpus(target: Target) -> list[Any]:
+def _gpus(target: Target) -> list[jax.Device]:
     card = _T4 if target == "t4" else _H100
     return topologies.get_topology_desc(
         platform="cuda", target_config=card, topology="1x1x8"

@@ -1,13 +1,15 @@
 """Naming the large arrays of a step, from their shapes, with what would shrink each."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+import optax
+from jax.extend import core
 
 from dosa_optax._backward import tracing
 from dosa_optax._backward.explanation import Row
-from dosa_optax._backward.graph import Scan
+from dosa_optax._backward.graph import Aval, Scan
 from dosa_optax._backward.schedule import UNSCANNED, Schedule
 from dosa_optax._weights.tensor import is_packed
 
@@ -26,7 +28,7 @@ def of_softmaxes(step: tracing.Closed) -> Iterator[Buffer]:
     """Matrix products whose exponentials the jaxpr `step` takes. Attention's have batch axes."""
     equations = [each for jaxpr in tracing.nested(step) for each in jaxpr.eqns]
 
-    def shapes(name: str) -> list[tuple[Any, Any]]:
+    def shapes(name: str) -> list[tuple[core.JaxprEqn, Aval]]:
         return [(x, x.outvars[0].aval) for x in equations if x.primitive.name == name]
 
     exponentials = {(aval.size, aval.shape[-1]) for _, aval in shapes("exp") if aval.shape}
@@ -73,13 +75,13 @@ def of_gradients(rows: tuple[Row, ...], microbatches: int) -> Iterator[Buffer]:
         )
     if others := [row for row in rows if row.why == UNSCANNED]:
         row = max(others, key=lambda row: row.nbytes)
-        remedy = "Freeze it" + ", or drop `microbatches`, which add a float32 sum" * (
-            microbatches > 1
-        )
+        remedy = "Freeze it"
+        if microbatches > 1:
+            remedy += ", or drop `microbatches`, which add a float32 sum"
         yield Buffer(f"the whole gradient of {row.name!r}", row.nbytes, f"{remedy}.")
 
 
-def of_weights(params: Any) -> Iterator[Buffer]:
+def of_weights(params: optax.Params) -> Iterator[Buffer]:
     plain = [x for x in jax.tree.leaves(params, is_leaf=is_packed) if not is_packed(x)]
     wide = sum(x.size * x.dtype.itemsize for x in plain if x.dtype.itemsize > 2)
     yield Buffer("weights of 32 bits or more", wide, "Store them in bfloat16.")

@@ -3,7 +3,6 @@
 import collections
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +12,10 @@ from dosa_optax._backward.backward_pass import Backward, Loop
 from dosa_optax._backward.graph import Node, Scan, Value
 from dosa_optax._backward.microbatches import Batch
 from dosa_optax._backward.schedule import Schedule, Segment
+from dosa_optax._backward.tracing import Tree
 from dosa_optax._step import xla
 
-Arrays = dict[Value, Any]
+Arrays = dict[Value, jax.Array]
 
 
 class Execution:
@@ -68,11 +68,11 @@ class Execution:
         self._finish(self.schedule.later)
         return [self._stacked(x, bool(self.varying)) for x in results] + [*map(self.read, outputs)]
 
-    def read(self, value: Value) -> Any:
+    def read(self, value: Value) -> jax.Array:
         value = self.graph.pooled.get(value, value)
         return self.whole[value] if value.node else self.whole.get(value, value.array)
 
-    def _stacked(self, value: Value, varies: bool) -> Any:
+    def _stacked(self, value: Value, varies: bool) -> jax.Array:
         if value in self.varying:
             return self.each[value]
         return jax.lax.broadcast(self.read(value), [self.batch.count] if varies else [])
@@ -83,7 +83,7 @@ class Execution:
             self._store(self.whole, node, node.run(list(map(self.read, node.inputs))))
             self.done.add(node)
 
-    def _store(self, arrays: Arrays, node: Node, results: list[Any]) -> None:
+    def _store(self, arrays: Arrays, node: Node, results: list[jax.Array]) -> None:
         arrays |= zip((self.graph.pooled.get(x, x) for x in node.outputs), results, strict=True)
 
     def _hold_back(self, following: Segment, steps: list[Node]) -> None:
@@ -118,10 +118,10 @@ class Execution:
         given = list(dict.fromkeys(x for node in varying for x in node.inputs if x in self.each))
         terms, kept = self._wanted([x for node in varying for x in node.outputs], inside)
 
-        def one(arrays: list[Any]) -> tuple[list[Any], list[Any]]:
+        def one(arrays: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
             found = dict(zip(given, arrays, strict=True))
 
-            def read(value: Value) -> Any:
+            def read(value: Value) -> jax.Array:
                 return found[value] if value in self.varying else self.read(value)
 
             for node in varying:
@@ -141,7 +141,7 @@ class Execution:
         kept = [x for x in made if x in self.kept or self.readers[x] & outside]
         return [x for x in made if x in self.terms], kept
 
-    def _run(self, node: Node, read: Callable[[Value], Any]) -> list[Any]:
+    def _run(self, node: Node, read: Callable[[Value], jax.Array]) -> list[jax.Array]:
         """A scan reads views of stacks a layer at a time, so that they are never stored."""
         unpacked = self.backward.unpacked
         if unpacked.intersection(node.outputs):
@@ -156,15 +156,17 @@ class Execution:
         whole = [x for x in constants if x not in parts] + carries
         arrays = dict(zip(whole, afresh(whole), strict=True))
 
-        def trip(carries: list[Any], index: jax.Array) -> tuple[list[Any], list[Any]]:
+        def trip(
+            carries: list[jax.Array], index: jax.Array
+        ) -> tuple[list[jax.Array], list[jax.Array]]:
             layer = slicing.Layer(index, scan.length, read, self._is_view)
             slices = (layer.of(x, 0)[0] for x in stacks)
             found = arrays | dict(zip(parts, afresh(parts, after=index), strict=True))
             results = scan.body(*(found[x] for x in constants), *carries, *slices)
             return results[: scan.carries], results[scan.carries :]
 
-        carries, stacked = scan.again(trip, [arrays[x] for x in carries])
-        return carries + stacked
+        last, stacked = scan.again(trip, [arrays[x] for x in carries])
+        return last + stacked
 
     def _loop(self, loop: Loop) -> None:
         """Weights and state ride in the carry. Scanned and also written, they would exist twice."""
@@ -180,7 +182,7 @@ class Execution:
         terms = [x for x in stacks if x in self.terms and self.readers[x] - inside]
         emitted = terms + [x for x in leaving if x not in rewritten]
 
-        def trip(carry: Any, index: jax.Array) -> tuple[Any, Any]:
+        def trip(carry: Tree, index: jax.Array) -> tuple[Tree, Tree]:
             held = dict(zip(carried, carry[1], strict=True))
             layer = slicing.Layer(
                 index, scan.length, lambda x: held[x] if x in pools else self.read(x), self._is_view
@@ -225,7 +227,9 @@ class Execution:
         self.done |= inside
         self.moved |= inside
 
-    def _body(self, node: Node, layer: slicing.Layer, carries: Any) -> tuple[Any, Arrays, Arrays]:
+    def _body(
+        self, node: Node, layer: slicing.Layer, carries: list[jax.Array]
+    ) -> tuple[list[jax.Array], Arrays, Arrays]:
         """One layer's backward pass: its carries, its gradients' terms, and its other results."""
         scan = Scan.of(node)
         constants, _, stacks = scan.inputs(node.inputs)
@@ -236,7 +240,7 @@ class Execution:
         shared += [None if x in self.varying else layer.of(x, 0)[0] for x in stacks]
         repeated = node in self.backward.repeated
 
-        def one(own: tuple[jax.Array | None, list[Any]]) -> tuple[list[Any], Any]:
+        def one(own: tuple[jax.Array, list[jax.Array]]) -> tuple[list[jax.Array], Tree]:
             arrays = [*shared[: scan.constants], *own[1], *shared[scan.constants + scan.carries :]]
             for place, value in enumerate(inputs):
                 if arrays[place] is None:
@@ -250,13 +254,16 @@ class Execution:
             microbatches = jnp.arange(self.batch.count), carries
             means, (carries, others) = self.batch.mean_and_stack(one, microbatches)
         else:
-            means, (carries, others) = one((None, carries))
+            means, (carries, others) = one((jnp.int32(0), carries))
         return carries, dict(zip(terms, means, strict=True)), dict(zip(kept, others, strict=True))
 
 
 def _afresh(
-    values: Sequence[Value], unpacked: set[Value], read: Callable[[Value], Any], after: Any = ()
-) -> list[Any]:
+    values: Sequence[Value],
+    unpacked: set[Value],
+    read: Callable[[Value], jax.Array],
+    after: jax.Array | None = None,
+) -> list[jax.Array]:
     """The arrays of `values`. Those among `unpacked` are made again, once the others exist.
 
     Otherwise XLA would keep every unpacked tensor from the forward pass to the backward one.
@@ -291,7 +298,7 @@ def _sliced_constants(node: Node) -> list[Value]:
     return [value for value, inner in pairs if id(inner) not in whole]
 
 
-def _entry(stack: jax.Array, indices: tuple[Any, ...], is_on_host: bool) -> jax.Array:
+def _entry(stack: jax.Array, indices: tuple[jax.Array, ...], is_on_host: bool) -> jax.Array:
     """`stack[indices]` as a single slice, so that only that much is copied to the device."""
     shape = stack.shape[len(indices) :]
     starts = [*indices, *[jnp.zeros_like(indices[0])] * len(shape)]

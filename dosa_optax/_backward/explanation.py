@@ -2,9 +2,10 @@
 
 import collections
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
+import optax
 
 from dosa_optax._backward.schedule import FROZEN, Placement
 from dosa_optax._inspect.tables import format_table
@@ -32,7 +33,12 @@ class Row(NamedTuple):
 
 
 class Explanation(str):
-    """The text has a line for each reason. `rows` has every tensor."""
+    """What `Step.explain` returns: a table with a line for each way in which tensors step.
+
+    Attributes:
+      rows: one for each tensor, with its `name` and `nbytes`, whether it steps `by_layer`, `why`
+        it does not, and whether its gradient ever exists `whole`.
+    """
 
     rows: tuple[Row, ...]
 
@@ -40,7 +46,7 @@ class Explanation(str):
         return str(self)
 
     @classmethod
-    def of(cls, params: Any, placements: list[Placement]) -> "Explanation":
+    def of(cls, params: optax.Params, placements: list[Placement]) -> "Explanation":
         rows, groups = [], collections.defaultdict(list)
         for leaf, (why, _, shared) in zip(named_leaves(params), placements, strict=True):
             nbytes = math.prod(jnp.shape(leaf.value)) * jnp.result_type(leaf.value).itemsize

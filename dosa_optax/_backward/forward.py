@@ -4,17 +4,18 @@ import functools
 from collections.abc import Callable
 
 import jax
+import optax
 
 from dosa_optax._backward import graph, microbatches
 from dosa_optax._backward.backward_pass import Backward
 from dosa_optax._backward.execute import Execution
 from dosa_optax._backward.schedule import Schedule, Segment
-from dosa_optax._backward.tracing import Tree
+from dosa_optax._backward.tracing import T, Tree
 from dosa_optax._step import layers
 from dosa_optax._weights.trees import has_packed, unpack
 
 
-def unpacking(function: Callable[..., Tree]) -> Callable[..., Tree]:
+def unpacking(function: Callable[..., T]) -> Callable[..., T]:
     """Lets `function(params, ...)` take packed `params`, and unpacks them a layer at a time.
 
     Use it under `jax.jit` to evaluate or to generate. `function(dosa.unpack(params), ...)` has the
@@ -30,7 +31,7 @@ def unpacking(function: Callable[..., Tree]) -> Callable[..., Tree]:
     """
 
     @functools.wraps(function)
-    def call(params: Tree, /, *args: Tree, **kwargs: Tree) -> Tree:
+    def call(params: optax.Params, /, *args: Tree, **kwargs: Tree) -> T:
         if not has_packed(params):
             return function(params, *args, **kwargs)
         graph.require_known_jaxprs()

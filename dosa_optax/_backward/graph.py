@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Container, Hashable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +12,13 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from dosa_optax._step.layers import per_tensor_p
+from dosa_optax._backward.tracing import Closed, T, Tree
+from dosa_optax._step.layers import Call, per_tensor_p
+
+# The type of an array, of a `Ref` or of a token. JAX has no public class for all three.
+Aval = Any
+# The tracebacks of the calls around an equation, from the outside in, then its own.
+Sites = tuple[Any, ...]
 
 _CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call")
 _REMATS = ("checkpoint", "remat2", "remat")
@@ -24,7 +31,7 @@ _WRAPPERS = ("chain", "with_extra_args_support")
 class Value:
     """An array. One that no node makes is an input, and has `array`."""
 
-    aval: Any
+    aval: Aval
     node: "Node | None" = None
     array: Any = None
 
@@ -59,17 +66,16 @@ class Node:
 
     Attributes:
       jaxpr: holds this one alone.
-      sites: the tracebacks of the calls around it, from the outside in, then its own.
     """
 
     index: int
-    jaxpr: Any
-    sites: tuple[Any, ...]
+    jaxpr: core.Jaxpr
+    sites: Sites
     inputs: list[Value]
     outputs: list[Value] = dataclasses.field(default_factory=list)
 
     @property
-    def _equation(self) -> Any:
+    def _equation(self) -> core.JaxprEqn:
         return self.jaxpr.eqns[0]
 
     @property
@@ -81,7 +87,7 @@ class Node:
         return self._equation.params
 
     @property
-    def call(self) -> Any:
+    def call(self) -> Call | None:
         """The `Call` of a stage's function of one tensor, or None."""
         return self.params["call"] if self._equation.primitive is per_tensor_p else None
 
@@ -90,7 +96,7 @@ class Node:
         return bool(self.call and self.call.unpacks)
 
     @property
-    def context(self) -> Any:
+    def context(self) -> AbstractContextManager[None]:
         """The mesh and the settings that it was traced under."""
         return self._equation.ctx.manager
 
@@ -105,8 +111,11 @@ class Node:
         return ordered | {x for x in self.inputs + self.outputs if x.is_ref}
 
     def run(
-        self, arrays: Sequence[Any], layer: jax.Array | None = None, **changes: Any
-    ) -> list[Any]:
+        self,
+        arrays: Sequence[jax.Array],
+        layer: jax.Array | None = None,
+        **changes: tuple[int, ...],
+    ) -> list[jax.Array]:
         """With `layer`, the arrays may be one layer's, and `changes` adapt the parameters."""
         with self.context:
             if self.call:
@@ -134,19 +143,19 @@ class Node:
 class Scan(NamedTuple):
     """A scan's parts. Its inputs are constants, carries and stacks; its outputs the last two."""
 
-    body: Callable[..., list[Any]]
+    body: Callable[..., list[jax.Array]]
     length: int
     reverse: bool
     constants: int
     carries: int
     unroll: int | bool
 
-    def again(self, trip: Callable[[Any, jax.Array], Any], carry: Any) -> Any:
+    def again(self, trip: Callable[[T, jax.Array], tuple[T, Tree]], carry: T) -> tuple[T, Tree]:
         """A scan over the same layers in the same order, which `trip` gets by index."""
         indices = jnp.arange(self.length)
         return jax.lax.scan(trip, carry, indices, reverse=self.reverse, unroll=self.unroll)
 
-    def inputs(self, inputs: Sequence[Any]) -> tuple[Any, Any, Any]:
+    def inputs(self, inputs: list[Value]) -> tuple[list[Value], list[Value], list[Value]]:
         stacks = self.constants + self.carries
         return inputs[: self.constants], inputs[self.constants : stacks], inputs[stacks:]
 
@@ -154,7 +163,7 @@ class Scan(NamedTuple):
     def of(cls, node: Node) -> "Scan":
         closed = node.params["jaxpr"]
 
-        def unstacked(outer: list[Value], inner: Sequence[Any]) -> int:
+        def unstacked(outer: list[Value], inner: Sequence[Aval]) -> int:
             same = [len(a.shape) == b.ndim for a, b in zip(outer, inner, strict=True)]
             if same != sorted(same, reverse=True):
                 raise ValueError("a scan's stacks do not come last")
@@ -173,19 +182,20 @@ class Graph:
         self.pooled: dict[Value, Value] = {}
 
     @staticmethod
-    def input(array: Any) -> Value:
+    def input(array: jax.Array) -> Value:
         return Value(jax.typeof(array), array=array)
 
-    def add(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def add(self, function: Callable[..., Tree], *arguments: Tree) -> Tree:
         """Traces `function` on trees of values, and returns a tree of values."""
         return trace(function, *arguments)(self, *arguments)
 
-    def inline(self, closed: Any, inputs: Sequence[Value], around: Any = ()) -> list[Value]:
-        jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+    def inline(self, closed: Closed, inputs: Sequence[Value], around: Sites = ()) -> list[Value]:
+        jaxpr = closed.jaxpr if hasattr(closed, "jaxpr") else closed
+        consts = getattr(closed, "consts", ())
         known = dict(zip(jaxpr.constvars, map(self.input, consts), strict=True))
         known |= zip(jaxpr.invars, inputs, strict=True)
 
-        def read(atom: Any) -> Value:
+        def read(atom: core.Var | core.Literal) -> Value:
             return (
                 Value(atom.aval, array=atom.val) if isinstance(atom, core.Literal) else known[atom]
             )
@@ -225,17 +235,17 @@ class Graph:
         needed = self.ancestors([*values, *(x for node in nodes for x in node.inputs)], short_of)
         return sorted({*nodes, *needed}, key=lambda node: node.index)
 
-    def _constrained(self, values: list[Value], shardings: Sequence[Any] | None) -> list[Value]:
+    def _constrained(self, values: list[Value], shardings: Sequence[object] | None) -> list[Value]:
         """What a `jit` asks of its arguments or results, as equations that outlive it."""
 
-        def constrained(value: Value, sharding: Any) -> Value:
+        def constrained(value: Value, sharding: object) -> Value:
             if not isinstance(sharding, jax.NamedSharding):
                 return value
             return self.add(lambda x: jax.lax.with_sharding_constraint(x, sharding), value)
 
         return list(map(constrained, values, shardings)) if shardings else values
 
-    def _append(self, jaxpr: Any, sites: Any, inputs: list[Value]) -> list[Value]:
+    def _append(self, jaxpr: core.Jaxpr, sites: Sites, inputs: list[Value]) -> list[Value]:
         node = Node(len(self.nodes), jaxpr, sites, inputs)
         node.outputs = [Value(var.aval, node) for var in jaxpr.outvars]
         self.nodes.append(node)
@@ -252,11 +262,11 @@ class Graph:
         return [fenced.get(value, value) for value in operands]
 
 
-def trace(function: Callable[..., Any], *like: Any) -> Callable[..., Any]:
+def trace(function: Callable[..., Tree], *like: Tree) -> Callable[..., Tree]:
     """`function`, traced once, as `(graph, *trees of values) -> a tree of values`."""
     closed, results = jax.make_jaxpr(function, return_shape=True)(*_avals(like))
 
-    def add(graph: Graph, *arguments: Any) -> Any:
+    def add(graph: Graph, *arguments: Tree) -> Tree:
         values = graph.inline(closed, jax.tree.leaves(arguments))
         return jax.tree.unflatten(jax.tree.structure(results), values)
 
@@ -285,18 +295,18 @@ def require_known_jaxprs() -> None:
         raise unknown
 
 
-def _avals(values: Any) -> Any:
+def _avals(values: Tree) -> Tree:
     return jax.tree.map(lambda value: value.aval, values)
 
 
-def _body(equation: Any) -> Any:
+def _body(equation: core.JaxprEqn) -> Closed:
     return next(equation.params[key] for key in _BODIES if key in equation.params)
 
 
-def _can_inline(equation: Any) -> bool:
+def _can_inline(equation: core.JaxprEqn) -> bool:
     """Whether sharding constraints can say all that a `jit` asks for."""
 
-    def is_plain(sharding: Any) -> bool:
+    def is_plain(sharding: object) -> bool:
         if not isinstance(sharding, jax.NamedSharding):
             return not isinstance(sharding, jax.sharding.Sharding)
         return not sharding.mesh.explicit_axes and sharding.memory_kind != "pinned_host"
@@ -307,19 +317,19 @@ def _can_inline(equation: Any) -> bool:
     return not any(layouts) and all(map(is_plain, shardings))
 
 
-def _hides_a_scan(equation: Any) -> bool:
+def _hides_a_scan(equation: core.JaxprEqn) -> bool:
     if equation.primitive.name not in _CALLS + _REMATS:
         return equation.primitive.name == "scan"
     return any(map(_hides_a_scan, _body(equation).eqns))
 
 
-def _alone(equation: Any, within: Any) -> Any:
+def _alone(equation: core.JaxprEqn, within: core.Jaxpr) -> core.Jaxpr:
     inputs = [core.Var(atom.aval) for atom in equation.invars]
     outputs = [core.Var(var.aval) for var in equation.outvars]
     return within.replace(
         constvars=[],
         invars=inputs,
         outvars=outputs,
-        eqns=[equation.replace(invars=inputs, outvars=outputs)],
+        eqns=[equation.replace(invars=[*inputs], outvars=outputs)],
         effects=equation.effects,
     )

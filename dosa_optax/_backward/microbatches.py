@@ -1,7 +1,7 @@
 """Cutting a batch into microbatches, and averaging over them."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +29,7 @@ class Batch(NamedTuple):
 
     count: int  # type: ignore[assignment]
     stacks: list[jax.Array]
-    join: Callable[[Sequence[Any]], Arguments]
+    join: Callable[[Sequence[jax.Array]], Arguments]
     shares: jax.Array | None = None
 
     def weighed(self, weigh: WeighFn) -> "Batch":
@@ -71,7 +71,7 @@ class Batch(NamedTuple):
         # XLA would share plain zeros with other operations, and keep them beside the sums.
         zero, stacks = jax.lax.optimization_barrier((jnp.float32(0), stacks))
 
-        def zeros(aval: Any) -> jax.Array:
+        def zeros(aval: jax.core.ShapedArray) -> jax.Array:
             return ad.zeros_like_aval(aval) + zero
 
         inputs, divisor = (stacks, self.shares), self.count if self.shares is None else 1
@@ -140,7 +140,7 @@ def split(arguments: Arguments, count: int, batch_argnums: tuple[int, ...]) -> B
             "arguments of the loss that are the batch, where `params` is 0."
         )
 
-    def join(arrays: Sequence[Any]) -> Arguments:
+    def join(arrays: Sequence[jax.Array]) -> Arguments:
         own = dict(zip(stacks, arrays, strict=True))
         parts = (own.get(index, leaf) for index, leaf in enumerate(leaves))
         by_place, kwargs = jax.tree.unflatten(treedef, parts)

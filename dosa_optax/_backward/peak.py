@@ -16,7 +16,7 @@ from dosa_optax._backward.explanation import Explanation, Row
 from dosa_optax._backward.microbatches import Weigh
 from dosa_optax._backward.schedule import FROZEN, UNSCANNED, Placement
 from dosa_optax._backward.stacks import find_stacked
-from dosa_optax._backward.step import Step, value_and_step
+from dosa_optax._backward.step import Step, run, value_and_step
 from dosa_optax._backward.tracing import LossFn, Tree
 from dosa_optax._inspect.tables import format_table
 from dosa_optax._state.budget import ADAMW_BYTES, format_bytes, parse_size
@@ -29,7 +29,7 @@ _FLOOR: dict[str, Any] = {"budget": 0.0, "momentum": None, "pins": None}
 
 
 class Peak(NamedTuple):
-    """In bytes. The compiler gives the sum of the last two, and shapes give the gradients' part.
+    """A step's peak, in bytes. The compiler gives the last two together, and shapes part them.
 
     Attributes:
       weights: the parameters, and the arrays that the loss closes over.
@@ -47,7 +47,9 @@ class Peak(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Peaks:
-    """Print it for a table. Reading `adamw` or `largest_budget` compiles more, and adds to that.
+    """What `peak_memory` returns. Print it for a table.
+
+    Reading `adamw` or `largest_budget` compiles more, and adds to the table.
 
     Attributes:
       dosa: with `value_and_step`.
@@ -104,7 +106,7 @@ class Peaks:
 
 def peak_memory(
     loss_fn: LossFn,
-    params: Tree,
+    params: optax.Params,
     *args: Tree,
     tx: optax.GradientTransformation | None = None,
     memory: str | None = None,
@@ -188,8 +190,8 @@ def peak_memory(
 
 
 class _Job(NamedTuple):
-    device: Any
-    params: Tree
+    device: jax.Device
+    params: optax.Params
     args: tuple[Tree, ...]
     closed_over: int
 
@@ -201,12 +203,12 @@ class _Job(NamedTuple):
     def measure(self, step: Step) -> tuple[Peak, int, tuple[Buffer, ...]]:
         state, orders = jax.eval_shape(step.tx.init, self.weights), []
 
-        def run(params: Tree, state: Tree, *args: Tree) -> Tree:
-            results, order = step.run(params, state, (args, {}))
+        def noting(params: optax.Params, state: optax.OptState, *args: Tree) -> Tree:
+            results, order = run(step, params, state, (args, {}))
             orders.append(order)
             return results
 
-        traced, total = self._compile(run, state)
+        traced, total = self._compile(noting, state)
         (order,), count = orders, step.microbatches
         rows = Explanation.of(self.weights, order.placements).rows
         peak = self._peak(total, state, _gradient_bytes(rows, order.placements))
@@ -224,7 +226,7 @@ class _Job(NamedTuple):
         clip = [] if max_norm is None else [optax.clip_by_global_norm(max_norm)]
         adamw = optax.chain(*clip, optax.adamw(_RATE))
 
-        def ordinary(params: Tree, state: Tree, *args: Tree) -> Tree:
+        def ordinary(params: optax.Params, state: optax.OptState, *args: Tree) -> Tree:
             value, grads = jax.value_and_grad(loss_fn, has_aux=has_aux)(params, *args)
             updates, state = adamw.update(grads, state, params)
             return value, optax.apply_updates(params, updates), state
@@ -247,7 +249,9 @@ class _Job(NamedTuple):
                 return budget
         return "0%" if self.measure(step(**_FLOOR))[0].total <= limit else None
 
-    def _compile(self, step: Callable[..., Tree], state: Tree) -> tuple[tracing.Closed, int]:
+    def _compile(
+        self, step: Callable[..., Tree], state: optax.OptState
+    ) -> tuple[tracing.Closed, int]:
         """The step's jaxpr, and its peak."""
         arrays, rebuild = tracing.arrays_of(self.args)
         donated = jax.tree.leaves((self.params, state))
@@ -267,7 +271,7 @@ class _Job(NamedTuple):
         embedded = _nbytes(tracing.inner_constants(traced))
         return traced, used.argument_size_in_bytes + used.temp_size_in_bytes + results + embedded
 
-    def _peak(self, total: int, state: Tree, gradients: int) -> Peak:
+    def _peak(self, total: int, state: optax.OptState, gradients: int) -> Peak:
         weights = _nbytes(self.params) + self.closed_over
         rest = max(total - weights - _nbytes(state), 0)
         return Peak(weights, _nbytes(state), min(gradients, rest), max(rest - gradients, 0))

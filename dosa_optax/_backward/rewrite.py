@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -37,7 +37,7 @@ _ANY_REMEDY = "Leave out what couples them, such as a rule for `alpha`, or take 
 class Outcome(NamedTuple):
     """With microbatches, `loss` and `aux` have an entry for each."""
 
-    loss: Any
+    loss: jax.Array
     aux: Tree
     params: optax.Params
     state: optax.OptState
@@ -45,13 +45,17 @@ class Outcome(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Recipe:
+    """The parts of a training step: see `value_and_step`."""
+
     loss_fn: LossFn
     tx: optax.GradientTransformation
     has_aux: bool
     max_norm: ArrayLike | None
     stochastic_rounding: bool
 
-    def gradients(self, batch: Batch, params: Tree, arrays: Sequence[Any]) -> tuple[Tree, Tree]:
+    def gradients(
+        self, batch: Batch, params: optax.Params, arrays: Sequence[jax.Array]
+    ) -> tuple[Tree, Tree]:
         """Those of the microbatch that has these `arrays`, and its `(loss, aux)`."""
         args, kwargs = batch.join(arrays)
         value, grads = jax.value_and_grad(self.loss_fn, has_aux=self.has_aux)(
@@ -59,7 +63,9 @@ class Recipe:
         )
         return grads, value if self.has_aux else (value, None)
 
-    def apply(self, params: Tree, updates: Tree, state: Tree, loss: jax.Array) -> Tree:
+    def apply(
+        self, params: optax.Params, updates: optax.Updates, state: optax.OptState, loss: jax.Array
+    ) -> optax.Params:
         """`state` is the one before the step."""
         if not self.stochastic_rounding:
             return optax.apply_updates(params, updates)
@@ -69,7 +75,7 @@ class Recipe:
 
 
 def rewritten(
-    recipe: Recipe, params: Tree, state: Tree, batch: Batch, offload: bool | None
+    recipe: Recipe, params: optax.Params, state: optax.OptState, batch: Batch, offload: bool | None
 ) -> tuple[Outcome, Schedule]:
     graph.require_known_jaxprs()
     whole = Graph()
@@ -152,10 +158,10 @@ def _require_effects_in_order(order: Schedule, batch: Batch) -> None:
         touched |= channels
 
 
-def _without_frozen(params: Tree, updates: Tree) -> Tree:
+def _without_frozen(params: optax.Params, updates: optax.Updates) -> optax.Updates:
     """`updates`, with None for a packed tensor that is frozen. Adding zeros would unpack it."""
 
-    def kept(param: Tree, update: Tree) -> Tree:
+    def kept(param: object, update: Value | None) -> Value | None:
         return None if is_packed(param) and update and _is_zero(update) else update
 
     return jax.tree.map(kept, params, updates, is_leaf=is_packed) if has_packed(params) else updates
@@ -169,7 +175,7 @@ def _is_zero(value: Value) -> bool:
     return keeps_zeros and any(map(_is_zero, value.node.inputs))
 
 
-def _step_number(state: Tree) -> jax.Array | None:
+def _step_number(state: optax.OptState) -> jax.Array | None:
     """The largest `count` that any transformation keeps, which seeds the rounding."""
     counts = [
         leaf
@@ -179,5 +185,5 @@ def _step_number(state: Tree) -> jax.Array | None:
     return functools.reduce(jnp.maximum, counts) if counts else None
 
 
-def _counts_in_circles(node: Tree) -> bool:
+def _counts_in_circles(node: object) -> bool:
     return isinstance(node, optax.ApplyEvery)

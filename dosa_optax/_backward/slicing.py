@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -111,13 +110,13 @@ class Layer:
         self,
         index: jax.Array,
         layers: int,
-        whole: Callable[[Value], Any],
+        whole: Callable[[Value], jax.Array],
         is_view: Callable[[Value], bool],
     ) -> None:
         self.index, self._layers, self._whole, self._is_view = index, layers, whole, is_view
-        self.known: dict[tuple[Value, int], Any] = {}
+        self.known: dict[tuple[Value, int], jax.Array] = {}
 
-    def of(self, value: Value, axis: int | None) -> Any:
+    def of(self, value: Value, axis: int | None) -> jax.Array:
         if axis is None:
             return self._whole(value)
         if (value, axis) not in self.known:
@@ -135,7 +134,7 @@ class Layer:
         start = self._start(layer.shape[axis])
         return jax.lax.dynamic_update_slice_in_dim(array, layer, start, axis)
 
-    def run(self, node: Node, axis: int) -> list[Any]:
+    def run(self, node: Node, axis: int) -> list[jax.Array]:
         arrays = list(map(self.of, node.inputs, input_axes(node, axis, self._layers) or ()))
         shape = list(node.outputs[0].shape)
         shape[axis] //= self._layers

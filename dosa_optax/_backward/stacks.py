@@ -4,6 +4,7 @@ import collections
 from collections.abc import Iterator
 
 import jax
+import optax
 
 from dosa_optax._backward import slicing, tracing
 from dosa_optax._backward.backward_pass import Backward
@@ -13,7 +14,7 @@ from dosa_optax._options import Stacked
 from dosa_optax._weights.trees import unpacked_shapes
 
 
-def find_stacked(loss_fn: LossFn, params: Tree, /, *args: Tree, **kwargs: Tree) -> Tree:
+def find_stacked(loss_fn: LossFn, params: optax.Params, /, *args: Tree, **kwargs: Tree) -> Tree:
     """The optimizer's `stacked=`, read from the loss: the tensors whose layers a `scan` slices.
 
     It traces the loss and computes nothing. It sees through `jit`, `checkpoint`, casts, transposes
@@ -42,11 +43,11 @@ def find_stacked(loss_fn: LossFn, params: Tree, /, *args: Tree, **kwargs: Tree) 
     params = unpacked_shapes(params)
     tracing.require_arrays(params)
 
-    def scanned(params: Tree, rest: Tree) -> dict[int, dict[int, int]]:
+    def scanned(params: optax.Params, rest: Tree) -> dict[int, dict[int, int]]:
         graph, (arrays, rebuild) = Graph(), tracing.arrays_of(rest)
         params, batch = jax.tree.map(graph.input, (params, arrays))
 
-        def loss(params: Tree, arrays: list[jax.Array]) -> Tree:
+        def loss(params: optax.Params, arrays: list[jax.Array]) -> Tree:
             args, kwargs = rebuild(arrays)
             return loss_fn(params, *args, **kwargs)
 
@@ -75,7 +76,8 @@ def _sliced(forward: Backward) -> Iterator[tuple[Value, int]]:
         while waiting:
             value, axis = waiting.pop()
             if value.node is None:
-                yield from [(value, axis)] * (value.shape[axis] == scan.length)
+                if value.shape[axis] == scan.length:
+                    yield value, axis
             elif axes := slicing.input_axes(value.node, axis, scan.length):
                 pairs = zip(value.node.inputs, axes, strict=True)
                 waiting |= {(x, axis) for x, axis in pairs if axis is not None}

@@ -1,6 +1,7 @@
 """`value_and_step`: a training step that steps each tensor inside the backward pass."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -10,13 +11,16 @@ from jax.typing import ArrayLike
 from dosa_optax import _checks
 from dosa_optax._backward import microbatches, tracing
 from dosa_optax._backward.explanation import Explanation
-from dosa_optax._backward.microbatches import Arguments, Batch, Weigh
+from dosa_optax._backward.microbatches import Arguments, Weigh
 from dosa_optax._backward.rewrite import Recipe, rewritten
 from dosa_optax._backward.schedule import Schedule
 from dosa_optax._backward.tracing import LossFn, Tree
 from dosa_optax._state.layout import UNMARKED
 from dosa_optax._weights.tensor import is_packed
 from dosa_optax._weights.trees import has_packed, unpack, unpacked_shapes
+
+# The loss or `(loss, aux)`, and the new parameters and state.
+Results = tuple[Tree, optax.Params, optax.OptState]
 
 _NEEDS_ARGNUMS = (
     "`batch_argnums`, the arguments of the loss to cut. For `loss_fn(params, x, y)`, pass "
@@ -31,50 +35,29 @@ _NEEDS_WEIGH = (
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Step(Recipe):
-    """The result of `value_and_step`. Call it, or `jax.jit` it."""
+    """What `value_and_step` returns. Call it, or `jax.jit` it."""
 
     microbatches: int
     batch_argnums: tuple[int, ...]
     weigh: Weigh | None
     offload: bool | None
 
-    def __call__(self, params: Tree, state: Tree, /, *args: Tree, **kwargs: Tree) -> Tree:
-        return self.run(params, state, (args, kwargs))[0]
+    def __call__(
+        self, params: optax.Params, state: optax.OptState, /, *args: Tree, **kwargs: Tree
+    ) -> Results:
+        """The loss, or `(loss, aux)`, then the new parameters and the new state."""
+        return run(self, params, state, (args, kwargs))[0]
 
-    def explain(self, params: Tree, state: Tree, /, *args: Tree, **kwargs: Tree) -> Explanation:
+    def explain(
+        self, params: optax.Params, state: optax.OptState, /, *args: Tree, **kwargs: Tree
+    ) -> Explanation:
         """A table of the tensors that step a layer at a time, and of why the others do not.
 
         It takes the step's arguments, or `jax.ShapeDtypeStruct`s of them, and computes nothing.
         """
-        order = tracing.while_tracing(self._reordered, params, state, (args, kwargs))[1]
+        reordered = functools.partial(_reordered, self)
+        order = tracing.while_tracing(reordered, params, state, (args, kwargs))[1]
         return Explanation.of(unpacked_shapes(params), order.placements)
-
-    def run(self, params: Tree, state: Tree, given: Arguments) -> tuple[Tree, Schedule]:
-        """The step's results, and the schedule that it followed."""
-        results, order = self._reordered(params, state, given)
-        _require_marked_stacks(Explanation.of(unpacked_shapes(params), order.placements))
-        return results, order
-
-    def _reordered(self, params: Tree, state: Tree, given: Arguments) -> tuple[Tree, Schedule]:
-        batch = self._batch(params, given)
-        state = _state_for_weights(self.tx, params, state)
-        (loss, aux, params, state), order = rewritten(self, params, state, batch, self.offload)
-        if batch.stacks or batch.shares is not None:
-            loss = batch.mean(loss if batch.stacks else loss[None])
-        return ((loss, aux) if self.has_aux else loss, params, state), order
-
-    def _batch(self, params: Tree, given: Arguments) -> Batch:
-        tracing.require_arrays(params)
-        if has_packed(params) and not self.stochastic_rounding:
-            raise ValueError(
-                "Packed weights would lose every small update without `stochastic_rounding`. "
-                "Leave that argument out."
-            )
-        if self.microbatches == 1:
-            batch = microbatches.undivided(given)
-        else:
-            batch = microbatches.split(given, self.microbatches, self.batch_argnums)
-        return batch.weighed(self.weigh) if callable(self.weigh) else batch
 
 
 def value_and_step(
@@ -139,7 +122,8 @@ def value_and_step(
     argnums = _checked_argnums(batch_argnums)
     _check_weigh(weigh)
     if microbatches > 1 and (not argnums or weigh is None):
-        missing = [_NEEDS_ARGNUMS] * (not argnums) + [_NEEDS_WEIGH] * (weigh is None)
+        needs = {_NEEDS_ARGNUMS: not argnums, _NEEDS_WEIGH: weigh is None}
+        missing = [text for text, is_missing in needs.items() if is_missing]
         raise ValueError(f"`microbatches={microbatches}` needs " + " It also needs ".join(missing))
     if not isinstance(offload, bool | None):
         raise TypeError(f"`offload` must be True, False or None; got {offload!r}.")
@@ -154,6 +138,37 @@ def value_and_step(
         weigh,
         offload,
     )
+
+
+def run(
+    step: Step, params: optax.Params, state: optax.OptState, given: Arguments
+) -> tuple[Results, Schedule]:
+    """The step's results, and the schedule that it followed."""
+    results, order = _reordered(step, params, state, given)
+    _require_marked_stacks(Explanation.of(unpacked_shapes(params), order.placements))
+    return results, order
+
+
+def _reordered(
+    step: Step, params: optax.Params, state: optax.OptState, given: Arguments
+) -> tuple[Results, Schedule]:
+    tracing.require_arrays(params)
+    if has_packed(params) and not step.stochastic_rounding:
+        raise ValueError(
+            "Packed weights would lose every small update without `stochastic_rounding`. "
+            "Leave that argument out."
+        )
+    if step.microbatches == 1:
+        batch = microbatches.undivided(given)
+    else:
+        batch = microbatches.split(given, step.microbatches, step.batch_argnums)
+    if callable(step.weigh):
+        batch = batch.weighed(step.weigh)
+    state = _state_for_weights(step.tx, params, state)
+    (loss, aux, params, state), order = rewritten(step, params, state, batch, step.offload)
+    if batch.stacks or batch.shares is not None:
+        loss = batch.mean(loss if batch.stacks else loss[None])
+    return ((loss, aux) if step.has_aux else loss, params, state), order
 
 
 def _checked_argnums(given: int | Sequence[int]) -> tuple[int, ...]:
@@ -175,7 +190,9 @@ def _check_weigh(weigh: Weigh | None) -> None:
         )
 
 
-def _state_for_weights(tx: optax.GradientTransformation, params: Tree, state: Tree) -> Tree:
+def _state_for_weights(
+    tx: optax.GradientTransformation, params: optax.Params, state: optax.OptState
+) -> optax.OptState:
     """`state`, with what another library's `init` made of packed tensors made again for weights."""
     if not has_packed(state):
         return state

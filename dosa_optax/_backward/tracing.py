@@ -5,9 +5,11 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
+import optax
 from jax.extend import core
 
 T = TypeVar("T")
+# Any pytree.
 Tree = Any
 # (params, *args, **kwargs) -> loss, or (loss, aux)
 LossFn = Callable[..., Any]
@@ -15,7 +17,7 @@ LossFn = Callable[..., Any]
 Closed = Any
 
 
-def require_arrays(params: Tree) -> None:
+def require_arrays(params: optax.Params) -> None:
     for path, leaf in jax.tree.leaves_with_path(params):
         if not _is_array(leaf) and not isinstance(leaf, float | complex):
             raise TypeError(
@@ -25,12 +27,12 @@ def require_arrays(params: Tree) -> None:
             )
 
 
-def arrays_of(tree: Tree) -> tuple[list[Any], Callable[[list[Any]], Tree]]:
+def arrays_of(tree: Tree) -> tuple[list[jax.Array], Callable[[list[Tree]], Tree]]:
     """The arrays or shapes in `tree`, and what puts others in their places. The rest is static."""
     leaves, treedef = jax.tree.flatten(tree)
     places = [index for index, leaf in enumerate(leaves) if _is_array(leaf)]
 
-    def rebuild(arrays: list[Any]) -> Tree:
+    def rebuild(arrays: list[jax.Array]) -> Tree:
         given = dict(zip(places, arrays, strict=True))
         return jax.tree.unflatten(treedef, map(given.get, range(len(leaves)), leaves))
 
@@ -44,10 +46,12 @@ def while_tracing(function: Callable[..., T], *arguments: Tree) -> T:
     return found[0]
 
 
-def opened(closed: Closed) -> tuple[list[Any], Callable[[list[Any], list[Any]], list[jax.Array]]]:
+def opened(
+    closed: Closed,
+) -> tuple[list[jax.Array], Callable[[list[jax.Array], list[jax.Array]], list[jax.Array]]]:
     """Its constants, and a function of those and of its arguments."""
 
-    def call(constants: list[Any], arguments: list[Any]) -> list[jax.Array]:
+    def call(constants: list[jax.Array], arguments: list[jax.Array]) -> list[jax.Array]:
         return jax.core.eval_jaxpr(closed.jaxpr, constants, *arguments)
 
     return list(closed.consts), call
@@ -61,7 +65,7 @@ def nested(closed: Closed) -> Iterator[Closed]:
             yield from nested(inner) if _is_jaxpr(inner) else ()
 
 
-def inner_constants(closed: Closed) -> list[Any]:
+def inner_constants(closed: Closed) -> list[jax.Array]:
     """The arrays that its inner `jit`s close over, or that its equations hold as literals."""
     found = []
     for jaxpr in nested(closed):
@@ -72,9 +76,9 @@ def inner_constants(closed: Closed) -> list[Any]:
     return list({id(x): x for x in found if id(x) not in outer and hasattr(x, "dtype")}.values())
 
 
-def _is_jaxpr(node: Any) -> bool:
+def _is_jaxpr(node: object) -> bool:
     return hasattr(node, "eqns")
 
 
-def _is_array(leaf: Any) -> bool:
+def _is_array(leaf: object) -> bool:
     return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic)

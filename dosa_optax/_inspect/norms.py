@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from dosa_optax._step.layers import Tree
 from dosa_optax._step.numerics import squares
 
 
@@ -31,19 +30,19 @@ def with_norms(tx: optax.GradientTransformation) -> optax.GradientTransformation
     """
     inner = optax.with_extra_args_support(tx)
 
-    def init(params: Tree) -> NormsState:
+    def init(params: optax.Params) -> NormsState:
         return NormsState(inner.init(params), jnp.zeros((), "float32"), jnp.zeros((), "float32"))
 
     def update(
-        grads: Tree, state: NormsState, params: Tree = None, **extra: object
-    ) -> tuple[Tree, NormsState]:
+        grads: optax.Updates, state: NormsState, params: optax.Params | None = None, **extra: object
+    ) -> tuple[optax.Updates, NormsState]:
         updates, inner_state = inner.update(grads, state.inner_state, params, **extra)
         return updates, NormsState(inner_state, _norm(grads), _norm(updates))
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def recorded_norms(state: Tree) -> dict[str, jax.Array]:
+def recorded_norms(state: optax.OptState) -> dict[str, jax.Array]:
     """Those of all the groups that `with_norms` wraps, taken together."""
     nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, NormsState))
     found = [node for node in nodes if isinstance(node, NormsState)]
@@ -54,5 +53,5 @@ def recorded_norms(state: Tree) -> dict[str, jax.Array]:
     }
 
 
-def _norm(tree: Tree) -> jax.Array:
+def _norm(tree: optax.Updates) -> jax.Array:
     return jnp.sqrt(sum((squares(x).sum() for x in jax.tree.leaves(tree)), jnp.float32(0)))

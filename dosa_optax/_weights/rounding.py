@@ -1,7 +1,7 @@
 """Stochastic rounding, so that 16-bit weights need no float32 master copy (our extension)."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from dosa_optax._step.rounding import SIXTEEN_BITS, at_random
 from dosa_optax._weights.tensor import Packed, added, is_packed
 from dosa_optax._weights.trees import has_packed
 
+_Tensor = jax.Array | Packed | None
 # Momentum's seed is derived from the step alone. This keeps ours apart from it.
 _WEIGHTS = 0x57454947
 
@@ -61,10 +62,12 @@ def stochastic_round(seed: int = 0) -> optax.GradientTransformation:
     """
     require_integer("seed", seed, 0, 2**32 - 1)
 
-    def init(params: Any) -> StochasticRoundState:
+    def init(params: optax.Params) -> StochasticRoundState:
         return StochasticRoundState(jnp.zeros((), jnp.int32))
 
-    def update(updates: Any, state: StochasticRoundState, params: Any = None) -> tuple[Any, Any]:
+    def update(
+        updates: optax.Updates, state: StochasticRoundState, params: optax.Params | None = None
+    ) -> tuple[optax.Updates, StochasticRoundState]:
         if params is None:
             raise ValueError("stochastic_round needs the parameters. Pass them to `update`.")
         if has_packed(params):
@@ -73,7 +76,9 @@ def stochastic_round(seed: int = 0) -> optax.GradientTransformation:
                 "dosa.apply_updates or dosa.value_and_step."
             )
 
-        def distance(param: Any, update: Any, noise: hashing.Noise) -> Any:
+        def distance(
+            param: jax.Array, update: jax.Array | None, noise: hashing.Noise
+        ) -> jax.Array | None:
             if not _is_narrow(param) or update is None:
                 return update
             return _rounded_sum(param, update, noise) - param.astype(jnp.float32)
@@ -85,12 +90,14 @@ def stochastic_round(seed: int = 0) -> optax.GradientTransformation:
     return optax.GradientTransformation(init, update)
 
 
-def apply_at_step(params: Any, updates: Any, count: jax.Array) -> Any:
+def apply_at_step(params: optax.Params, updates: optax.Updates, count: jax.Array) -> optax.Params:
     """What `optax.apply_updates` gives after `stochastic_round()` has counted that many steps."""
     return _apply(params, updates, hashing.derive_seed(_WEIGHTS, 0, count))
 
 
-def apply_without_a_count(params: Any, updates: Any, loss: jax.Array) -> Any:
+def apply_without_a_count(
+    params: optax.Params, updates: optax.Updates, loss: jax.Array
+) -> optax.Params:
     """For an optimizer such as plain SGD. A 16-bit loss often repeats, but then a weight has moved.
 
     A step that moved none would repeat for ever, so the noise must make such a step rare.
@@ -101,7 +108,7 @@ def apply_without_a_count(params: Any, updates: Any, loss: jax.Array) -> Any:
     return _apply(params, updates, seed, hashing.ScrambledNoise)
 
 
-def _fingerprint(params: Any) -> jax.Array:
+def _fingerprint(params: optax.Params) -> jax.Array:
     """A uint32 that changes when any 16-bit or packed parameter does."""
     total = jnp.uint32(0)
     tensors = jax.tree.leaves(params, is_leaf=is_packed)
@@ -114,12 +121,15 @@ def _fingerprint(params: Any) -> jax.Array:
 
 
 def _apply(
-    params: Any, updates: Any, seed: jax.Array, kind: type[hashing.Noise] = hashing.Noise
-) -> Any:
-    def apply(param: Any, update: Any, noise: hashing.Noise) -> Any:
+    params: optax.Params,
+    updates: optax.Updates,
+    seed: jax.Array,
+    kind: type[hashing.Noise] = hashing.Noise,
+) -> optax.Params:
+    def apply(param: _Tensor, update: jax.Array | None, noise: hashing.Noise) -> _Tensor:
         if param is None or update is None:
             return param
-        if is_packed(param):
+        if isinstance(param, Packed):
             return added(param, _shaped_like(param, update), kind(*noise)(param.shape))
         if not _is_narrow(param):
             return optax.apply_updates(param, update)
@@ -128,21 +138,23 @@ def _apply(
     return _map(apply, params, updates, seed)
 
 
-def _map(function: Callable[..., Any], params: Any, updates: Any, seed: jax.Array) -> Any:
+def _map(
+    function: Callable[..., _Tensor], params: optax.Params, updates: optax.Updates, seed: jax.Array
+) -> optax.Params:
     # Gaps are counted, so that the groups of `optax.partition` do not share noise.
-    def is_gap(node: Any) -> bool:
+    def is_gap(node: object) -> bool:
         return node is None or _is_masked(node) or is_packed(node)
 
     salts = iter(xla.salts(len(jax.tree.leaves(params, is_leaf=is_gap)), seed))
 
-    def seeded(param: Any, update: Any) -> Any:
+    def seeded(param: _Tensor, update: _Tensor) -> _Tensor:
         noise = hashing.Noise(seed, None, next(salts))
         return update if _is_masked(param) else function(param, update, noise)
 
     return jax.tree.map(seeded, params, updates, is_leaf=is_gap)
 
 
-def _shaped_like(param: Packed, update: Any) -> jax.Array:
+def _shaped_like(param: Packed, update: jax.Array) -> jax.Array:
     if is_packed(update):
         raise TypeError(
             "`updates` holds packed tensors. Take the gradient at dosa.unpack(params), or use "
@@ -151,11 +163,11 @@ def _shaped_like(param: Packed, update: Any) -> jax.Array:
     return jnp.broadcast_to(update, param.shape)
 
 
-def _is_masked(node: Any) -> bool:
+def _is_masked(node: object) -> bool:
     return isinstance(node, optax.MaskedNode)
 
 
-def _is_narrow(param: Any) -> bool:
+def _is_narrow(param: jax.Array | None) -> bool:
     return param is not None and jnp.result_type(param) in SIXTEEN_BITS
 
 

@@ -28,9 +28,10 @@ _TOO_COARSE = 1 / 2
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False)
 class Packed:
-    """A weight is its *level*, `codes * 2**(bits - 8) + low bits`, times its group's scale.
+    """A tensor as `pack` holds it. `unpack` gives its values.
 
-    All three arrays have the tensor's axes, so that one partition spec serves them all.
+    A weight is its *level*, `codes * 2**(bits - 8) + low bits`, times its group's scale. All three
+    arrays have the tensor's axes, so that one partition spec serves them all.
 
     Attributes:
       codes: int8, in the tensor's shape.

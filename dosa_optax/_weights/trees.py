@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.typing import DTypeLike
 
 from dosa_optax import _checks
@@ -20,7 +21,7 @@ from dosa_optax._weights.tensor import BITS, GROUP, Packed, added, is_packed, lo
 _FEWEST_ROWS, _SHORTEST_ROW = 64, 16
 
 
-def pack(params: Tree, bits: int = 10, *, mask: Mask = None) -> Tree:
+def pack(params: optax.Params, bits: int = 10, *, mask: Mask = None) -> optax.Params:
     """Holds each large tensor in `bits` bits a weight, to be trained with no master copy.
 
     This is our extension. Every 64 neighbours along the last axis share a 16-bit scale. Give the
