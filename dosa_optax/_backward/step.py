@@ -116,6 +116,7 @@ def value_and_step(
     """
     if not callable(loss_fn) or not hasattr(tx, "update"):
         raise TypeError("value_and_step takes the loss function, then the optimizer `tx`.")
+    tracing.require_plain_optax("tx", tx)
     if max_norm is not None:
         _checks.require_number("max_norm", max_norm, "(0, inf)")
     _checks.require_integer("microbatches", microbatches, 1)
@@ -153,6 +154,7 @@ def _reordered(
     step: Step, params: optax.Params, state: optax.OptState, given: Arguments
 ) -> tuple[Results, Schedule]:
     tracing.require_arrays(params)
+    tracing.require_plain_optax("state", state)
     if has_packed(params) and not step.stochastic_rounding:
         raise ValueError(
             "Packed weights would lose every small update without `stochastic_rounding`. "

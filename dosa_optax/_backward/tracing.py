@@ -1,5 +1,6 @@
 """Checking and tracing what callers pass to a loss function, and reading whole jaxprs."""
 
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -18,6 +19,13 @@ Closed = Any
 
 
 def require_arrays(params: optax.Params) -> None:
+    if _holds_nnx(params, "Module", "RngState", "BatchStat"):
+        raise TypeError(
+            "`params` must be an NNX model's parameters alone, and not the model or its other "
+            "state. Use `graphdef, params, rest = nnx.split(model, nnx.Param, ...)`, pass `rest` "
+            "as an argument of the loss, and call `nnx.merge(graphdef, params, rest, copy=True)` "
+            "there."
+        )
     for path, leaf in jax.tree.leaves_with_path(params):
         if not _is_array(leaf) and not isinstance(leaf, float | complex):
             raise TypeError(
@@ -25,6 +33,14 @@ def require_arrays(params: optax.Params) -> None:
                 f"{jax.tree_util.keystr(path)} is {leaf!r}. With Equinox, use `params, static = "
                 "eqx.partition(model, eqx.is_inexact_array)`, and `eqx.combine` them in the loss."
             )
+
+
+def require_plain_optax(name: str, given: Tree) -> None:
+    if _holds_nnx(given, "Optimizer", "OptState"):
+        raise TypeError(
+            f"`{name}` comes from an `nnx.Optimizer`, whose place value_and_step takes. Give it "
+            "the Optax transformation itself, and give the step the state from `tx.init(params)`."
+        )
 
 
 def arrays_of(tree: Tree) -> tuple[list[jax.Array], Callable[[list[Tree]], Tree]]:
@@ -74,6 +90,14 @@ def inner_constants(closed: Closed) -> list[jax.Array]:
         found += getattr(jaxpr, "consts", ())
     outer = set(map(id, closed.consts))
     return list({id(x): x for x in found if id(x) not in outer and hasattr(x, "dtype")}.values())
+
+
+def _holds_nnx(tree: Tree, *class_names: str) -> bool:
+    """Flax is optional, and nobody has its objects who has not imported it."""
+    nnx = sys.modules.get("flax.nnx")
+    classes = tuple(getattr(nnx, name) for name in class_names) if nnx else ()
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, classes))
+    return any(isinstance(node, classes) for node in nodes)
 
 
 def _is_jaxpr(node: object) -> bool:
