@@ -11,6 +11,7 @@ from dosa_optax._backward.backward_pass import Backward, Loop
 from dosa_optax._backward.graph import Graph, Node, Scan, Value
 
 FROZEN, UNSCANNED = "frozen", "no scan goes through its layers"
+OTHER_AXIS = "`stacked` gives it another axis than its scan has"
 _ALL = -1
 # Unless told otherwise, a device keeps this many bytes of a microbatch's saved inputs.
 _SMALL_ENOUGH_TO_KEEP = 2**26
@@ -146,7 +147,7 @@ def _why_stopped(node: Node, loop: Loop, backward: Backward) -> str:
     if node.index < backward.end or any(x.shape[axis] != loop.layers for x, axis in stacks):
         return "it is reshaped for its scan, or used outside it too"
     if node.call:
-        return node.call.why_whole or "`stacked` gives it another axis than its scan has"
+        return node.call.why_whole or OTHER_AXIS
     return f"{node.origin()} mixes its layers"
 
 

@@ -13,7 +13,7 @@ from dosa_optax._backward import microbatches, tracing
 from dosa_optax._backward.explanation import Explanation
 from dosa_optax._backward.microbatches import Arguments, Weigh
 from dosa_optax._backward.rewrite import Recipe, rewritten
-from dosa_optax._backward.schedule import Schedule
+from dosa_optax._backward.schedule import OTHER_AXIS, Schedule
 from dosa_optax._backward.tracing import LossFn, Tree
 from dosa_optax._state.layout import UNMARKED
 from dosa_optax._weights.tensor import is_packed
@@ -204,7 +204,7 @@ def _state_for_weights(
 
 def _require_marked_stacks(explanation: Explanation) -> None:
     """A few may stay unmarked, since `find_stacked` marks only those with the commonest axis."""
-    unmarked = [row for row in explanation.rows if row.why == UNMARKED]
+    unmarked = [row for row in explanation.rows if row.why in (UNMARKED, OTHER_AXIS)]
     by_layer = [row for row in explanation.rows if row.by_layer]
     if sum(row.nbytes for row in unmarked) > sum(row.nbytes for row in by_layer):
         raise ValueError(
