@@ -4,6 +4,7 @@ import pickle
 
 import jax.export
 
+from dosa_optax._inspect.norms import NormsState
 from dosa_optax._paper.alpha_rules import Trial
 from dosa_optax._paper.choose import ChoiceState
 from dosa_optax._paper.one_step import Batches, OneStepProbes
@@ -22,7 +23,7 @@ from dosa_optax._weights.rounding import StochasticRoundState
 _STAGES = AnchorState, SketchState, SelectState, BlendState
 _PARTS = Ledger, Record, Bounds, HorizonProbes, OneStepProbes, Batches, Series, Trial
 
-for _tuple in (*_STAGES, *_PARTS, ChoiceState, StochasticRoundState):
+for _tuple in (*_STAGES, *_PARTS, ChoiceState, NormsState, StochasticRoundState):
     jax.export.register_namedtuple_serialization(
         _tuple, serialized_name=f"dosa_optax.{_tuple.__name__}"
     )
