@@ -60,6 +60,7 @@ class Step(NamedTuple):
     tx: optax.GradientTransformation
     jitted: Any
     shapes: tuple[Any, Any, jax.ShapeDtypeStruct]
+    is_clipped: bool
 
 
 def _held(kind: Kind, params: Any) -> Any:
@@ -69,14 +70,16 @@ def _held(kind: Kind, params: Any) -> Any:
 def make_step(model: Model, kind: Kind) -> Step:
     """A scanned, checkpointed decoder in bfloat16, on `TOKENS` tokens a microbatch.
 
-    DOSA has its defaults, except for the `BUDGETS` and the `BITS` of packed weights.
+    DOSA has its defaults, except for the `BUDGETS`, the pool and the `BITS` of packed weights.
     """
 
     def loss(params: Any, windows: jax.Array) -> tuple[jax.Array, None]:
         return llama.next_token_loss(MODELS[model], params, windows), None
 
     others = {"sgd": optax.sgd(RATE), "adamw": optax.adamw(RATE)}
-    ours = dosa.dosa(RATE, budget=BUDGETS.get(kind), stacked=llama.stacked)
+    ours = dosa.dosa(
+        RATE, budget=BUDGETS.get(kind), promotion=kind == "pool", stacked=llama.stacked
+    )
     tx, options = others.get(kind, ours), EARLY.get(kind, {})
     step: Any = loop.ordinary_step(loss, tx)
     if kind in EARLY:
@@ -84,7 +87,7 @@ def make_step(model: Model, kind: Kind) -> Step:
     params = jax.eval_shape(functools.partial(_held, kind), llama.param_shapes(MODELS[model]))
     windows = jax.ShapeDtypeStruct((options.get("microbatches", 1), TOKENS + 1), jnp.int32)
     shapes = params, jax.eval_shape(tx.init, params), windows
-    return Step(tx, jax.jit(step, donate_argnums=(0, 1)), shapes)
+    return Step(tx, jax.jit(step, donate_argnums=(0, 1)), shapes, "max_norm" in options)
 
 
 def _random_weights(kind: Kind, shapes: Any) -> Any:
@@ -107,7 +110,7 @@ def measure(model: Model, kind: Kind) -> dict[str, Any]:
             f"A {device.platform} reports no peak. Run this on a GPU or TPU, or use "
             "benchmarks.compilers.whole_step, which needs no device."
         )
-    tx, jitted, shapes = make_step(model, kind)
+    tx, jitted, shapes, _ = make_step(model, kind)
     step, params = jitted.lower(*shapes).compile(), _random_weights(kind, shapes[0])
     state, times = jax.jit(tx.init)(params), []
     for key in jax.random.split(jax.random.key(0), ROUNDS + 1):

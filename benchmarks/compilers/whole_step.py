@@ -20,6 +20,8 @@ from dosa_optax._backward.accelerators import Target, devices, one_device
 
 # An H200's rate on large bfloat16 products. With checkpoints, a token takes 8 for each weight.
 _FLOPS_A_SECOND, _FLOPS_A_WEIGHT = 790e12, 8
+# `max_norm` repeats all of that but the first forward pass.
+_FLOPS_TO_MEASURE = 6
 _PRODUCTS = "gemm", "custom-call", "cublas"
 
 
@@ -45,7 +47,8 @@ def cost(step: Step, target: Target, dump: Path | None = None) -> dict[str, floa
     if dump:
         others = [each for each in kernels if not each.instruction.name.startswith(_PRODUCTS)]
         times, launches = time_model.kernel_times(others, dump), sum(x.times for x in kernels)
-        products = _FLOPS_A_WEIGHT * parameters * len(windows) * TOKENS / _FLOPS_A_SECOND
+        flops = _FLOPS_A_WEIGHT + (_FLOPS_TO_MEASURE if step.is_clipped else 0)
+        products = flops * parameters * len(windows) * TOKENS / _FLOPS_A_SECOND
         row["modelled ms"] = 1e3 * (products + time_model.step_seconds(times, launches, 0))
     return row
 
