@@ -34,9 +34,12 @@ def tied_loss(params, tokens, through=scanned):
     return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
 
-def optimizer(budget="25%", **options):
-    defaults = {"stacked": STACKED, "promotion": EVERY_OTHER_STEP, "momentum": "int4"}
-    return dosa.dosa(optax.linear_schedule(0.02, 0.01, 6), budget=budget, **defaults | options)
+def optimizer(**options):
+    return dosa.dosa(optax.linear_schedule(0.02, 0.01, 6), **{"stacked": STACKED} | options)
+
+
+def with_a_pool(**options):
+    return optimizer(budget="25%", momentum="int4", promotion=EVERY_OTHER_STEP, **options)
 
 
 def ordinary(loss_fn, tx, **options):

@@ -17,7 +17,10 @@ from tests.support import normal_tree
 
 PARAMS = normal_tree({"w": (4, 4, 4), "v": (4, 4, 4), "bias": (4, 4), "head": (4, 4)}, scale=0.4)
 X = normal_tree((4, 4), seed=1)
-SEEDS = range(int(os.environ.get("DOSA_GENERATED_LOSSES", 16)))
+SEEDS = [
+    pytest.param(seed, marks=() if seed < 3 else pytest.mark.slow)
+    for seed in range(int(os.environ.get("DOSA_GENERATED_LOSSES", 16)))
+]
 
 
 def layer(x, w):
@@ -170,6 +173,23 @@ def test_generated_losses(seed):
         microbatches, max_norm = 1, None
     print(blocks, objective, optimizer, microbatches, max_norm)
     compare(loss_of(blocks, objective), OPTIMIZERS[optimizer], microbatches, max_norm)
+
+
+@pytest.mark.parametrize(
+    ("through", "microbatches", "why"),
+    [
+        ("remat inside", 1, None),
+        (jax.jit(jax.checkpoint(scan)), 2, None),
+        ("reverse", 1, None),
+        (lambda x, stack: scan(scan(x, stack), stack), 2, None),
+        (lambda x, stack: scan(x, 2 * stack), 2, "no scan"),
+        (lambda x, stack: scan(x @ stack[0], stack), 2, "outside"),
+    ],
+    ids=["remat", "jit and remat around", "reverse", "two scans", "scaled", "read before"],
+)
+def test_ways_to_scan(through, microbatches, why):
+    found = compare(loss_of([("plain", through)]), microbatches=microbatches)["w"].why
+    assert why in found if why else found is None
 
 
 @pytest.mark.parametrize(

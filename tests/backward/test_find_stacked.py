@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
+from flax import nnx
 
 import dosa_optax as dosa
 from tests.support import abstract
@@ -53,7 +54,6 @@ def linen():
 
 
 def with_nnx():
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     make = nnx.vmap(lambda key: nnx.Linear(4, 4, rngs=nnx.Rngs(key)))
     graphdef, params = nnx.split(nnx.eval_shape(make, jax.random.split(jax.random.key(0), 3)))
     forward = nnx.scan(lambda x, layer: layer(x), out_axes=nnx.Carry)

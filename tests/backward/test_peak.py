@@ -101,6 +101,7 @@ def test_options_are_for_the_optimizer_that_it_makes():
         dosa.peak_memory(*arguments, tx=SGD, budget=0.0)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     not any("cuda" in x.name for x in importlib.metadata.entry_points(group="jax_plugins")),
     reason="needs the gpu-compiler extra",
@@ -121,3 +122,31 @@ for count in 2, 8:
     few, many = map(float, printed.split())
     # One microbatch saves 256 MiB.
     assert 0 <= many - few < 128
+
+
+@pytest.mark.slow
+@pytest.mark.optimized
+def test_the_peak_is_below_sgds_and_the_largest_budget_fits():
+    params, x = abstract((16, 512, 512)), abstract((8, 512))
+
+    def loss(stack, x):
+        return jnp.mean(jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, stack)[0] ** 2)
+
+    def state(budget):
+        return state_bytes(jax.eval_shape(dosa.dosa(0.1, budget=budget, **options).init, params))
+
+    options = {"stacked": True, "promotion": True}
+    peaks = dosa.peak_memory(loss, params, x, **options, budget="10%", memory="28MiB", max_norm=1.0)
+    weights = state_bytes(params)
+    assert peaks.dosa[:3] == (weights, state("10%"), weights // 16)
+    # SGD holds the weights and their gradients.
+    assert peaks.dosa.total < 2 * weights < 4 * weights <= peaks.adamw.total
+    assert peaks.dosa.activations < 5 * peaks.dosa.gradients
+    room = 28 * 2**20 - (peaks.dosa.total - peaks.dosa.state)
+    assert 0.9 * room < state(peaks.largest_budget) <= room
+    assert f"budget={peaks.largest_budget!r} fits 28.0 MiB" in str(peaks)
+
+
+def test_a_memory_needs_its_unit():
+    with pytest.raises(ValueError, match=r"`memory`.*24GiB"):
+        dosa.peak_memory(decoder, PARAMS, TOKENS, memory=24)

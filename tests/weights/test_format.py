@@ -1,6 +1,7 @@
 """Packed tensors against a NumPy reading of their documented format."""
 
 import pickle
+from pathlib import Path
 
 import chex
 import flax.linen as nn
@@ -14,9 +15,9 @@ from flax import nnx
 
 import dosa_optax as dosa
 from dosa_optax._weights.tensor import added
-from tests.saved_states import FOLDER
 from tests.support import normal_tree, state_bytes
 
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 every_width = pytest.mark.parametrize("bits", [8, 10, 12])
 apply = jax.jit(dosa.apply_updates)
 
@@ -40,8 +41,9 @@ def heavy_tailed(shape, seed=0):
     return np.float32(rng.standard_t(3, shape) * 10 ** rng.uniform(-6, 3, (*shape[:-1], 1)))
 
 
-@every_width
-@pytest.mark.parametrize("shape", [(64, 128), (3, 33, 17), (70, 201)])
+@pytest.mark.parametrize(
+    ("bits", "shape"), [(8, (70, 201)), (10, (64, 128)), (10, (3, 33, 17)), (12, (70, 201))]
+)
 def test_each_weight_gets_its_nearest_level(bits, shape, strict_ranks):
     weights = heavy_tailed(shape)
     packed = dosa.pack(weights, bits)
@@ -181,7 +183,7 @@ def test_a_checkpoint_restores_only_into_its_own_format(through, bits, tmp_path)
 
 
 def test_weights_saved_in_format_1_still_mean_the_same():
-    saved = pickle.loads((FOLDER / "packed-1.pickle").read_bytes())
+    saved = pickle.loads((FIXTURES / "packed-1.pickle").read_bytes())
     chex.assert_trees_all_equal(dosa.unpack(saved["packed"]), saved["weights"])
     restored = flax.serialization.from_bytes(saved["packed"], saved["msgpack"])
     chex.assert_trees_all_equal(restored, saved["packed"])

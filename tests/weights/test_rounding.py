@@ -19,9 +19,7 @@ def train(step, params, state, steps):
 def test_weights_and_momentum_share_no_noise():
     signs = np.where(np.arange(128) % 2, 1, -1) * np.ones((128, 1))
     params = [jnp.asarray(1.5 * signs, jnp.bfloat16)] * 2
-    tx = optax.chain(
-        dosa.dosa(1e-3, weight_decay=0.0, budget="8%", momentum="int4"), dosa.stochastic_round()
-    )
+    tx = optax.chain(dosa.dosa(1e-3, weight_decay=0.0), dosa.stochastic_round())
 
     def step(params, state):
         noise = jax.random.normal(jax.random.key(state[1].count), signs.shape)

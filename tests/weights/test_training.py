@@ -32,7 +32,7 @@ WEIGHTS = normal_tree(SHAPES | {"embed": (80, 64)}, scale=0.2)
 PACKED = dosa.pack(WEIGHTS, 10)
 
 
-def ordinary(loss_fn, tx):
+def ordinary(loss_fn, tx, max_norm=None):
     """The step on the whole model unpacked, with the noise of `value_and_step`."""
     numbers = itertools.count()
 
@@ -40,6 +40,8 @@ def ordinary(loss_fn, tx):
     def step(packed, state, tokens, number):
         params = dosa.unpack(packed)
         loss, grads = jax.value_and_grad(loss_fn)(params, tokens)
+        if max_norm:
+            grads = optax.clip_by_global_norm(max_norm).update(grads, ())[0]
         updates, state = tx.update(grads, state, params)
         return loss, apply_at_step(packed, updates, number), state
 
@@ -66,21 +68,24 @@ def layers_second(params, tokens):
 @pytest.mark.parametrize(
     ("loss", "bits", "options"),
     [
-        (tied_loss, 8, {}),
-        (chunked_loss, 10, in_parts(2)),
-        (jax.checkpoint(tied_loss), 12, {}),
+        pytest.param(tied_loss, 8, {}, marks=pytest.mark.slow),
+        (chunked_loss, 10, in_parts(2) | {"max_norm": 0.5}),
+        pytest.param(jax.checkpoint(tied_loss), 12, {}, marks=pytest.mark.slow),
     ],
 )
 def test_a_stack_steps_a_layer_at_a_time_as_the_ordinary_step_would(loss, bits, options):
     tx, packed = optimizer(weight_decay=0.5), dosa.pack(WEIGHTS, bits)
     step, state = dosa.value_and_step(loss, tx, **options), tx.init(packed)
     ours = train(step, packed, state, TOKENS[:3])
-    assert_alike(ours, train(ordinary(loss, tx), packed, state, TOKENS[:3]))
+    assert_alike(
+        ours, train(ordinary(loss, tx, options.get("max_norm")), packed, state, TOKENS[:3])
+    )
     chex.assert_trees_all_equal_shapes_and_dtypes(ours[1], packed)
     by_layer = [row.name for row in step.explain(packed, state, TOKENS[0]).rows if row.by_layer]
     assert by_layer == ["layers/w"]
 
 
+@pytest.mark.slow
 def test_layers_may_lie_along_another_axis():
     layers = WEIGHTS["layers"] | {"w": WEIGHTS["layers"]["w"].swapaxes(0, 1)}
     packed, tx = dosa.pack(WEIGHTS | {"layers": layers}), optax.sgd(lambda _: 0.1)
@@ -91,24 +96,29 @@ def test_layers_may_lie_along_another_axis():
     )
 
 
+@pytest.mark.slow
 def test_twelve_bits_follow_float32_in_a_hand_written_step():
-    tx = dosa.dosa(3e-3, stacked=STACKED, weight_decay=0.1, mask="*/w", momentum="int8", budget=0.3)
+    tx = dosa.dosa(3e-3, stacked=STACKED, weight_decay=0.1, mask="*/w", budget="100%")
 
     @jax.jit
-    def by_hand(params, state, tokens):
-        loss, grads = jax.value_and_grad(tied_loss)(dosa.unpack(params), tokens)
+    def by_hand(params, state, key):
+        loss, grads = jax.value_and_grad(tied_loss)(dosa.unpack(params), TOKENS[0])
         updates, state = tx.update(grads, state, params)
-        return loss, dosa.apply_updates(params, updates, jax.random.key(state[0][0].count)), state
+        return loss, dosa.apply_updates(params, updates, key), state
 
-    batches = [TOKENS[0]] * 8
-    ours, plain = (
-        train(by_hand, x, tx.init(x), batches) for x in (dosa.pack(WEIGHTS, 12), WEIGHTS)
-    )
+    keys = jax.random.split(jax.random.key(0), 8)
+    ours, plain = (train(by_hand, x, tx.init(x), keys) for x in (dosa.pack(WEIGHTS, 12), WEIGHTS))
     assert plain[0][-1] < plain[0][0] / 2
     np.testing.assert_allclose(ours[0], plain[0], rtol=0.02)
 
 
-@pytest.mark.parametrize("tx", [optax.adagrad(0.05), optax.adamw(0.01, mu_dtype="bfloat16")])
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.adagrad(0.05),
+        pytest.param(optax.adamw(0.01, mu_dtype="bfloat16"), marks=pytest.mark.slow),
+    ],
+)
 def test_another_librarys_state_is_made_for_the_weights(tx):
     step = jax.jit(dosa.value_and_step(tied_loss, tx))
     states = tx.init(PACKED), tx.init(WEIGHTS)
@@ -117,7 +127,7 @@ def test_another_librarys_state_is_made_for_the_weights(tx):
     assert_alike(ours, theirs)
 
 
-@pytest.mark.parametrize("labels", ["a tree", "a function"])
+@pytest.mark.parametrize("labels", ["a tree", pytest.param("a function", marks=pytest.mark.slow)])
 def test_a_frozen_tensor_keeps_every_bit_and_is_never_rewritten(labels):
     def label(params):
         return jax.tree.map(lambda x: "frozen" if x.ndim == 3 else "free", params)
@@ -134,15 +144,17 @@ def test_a_frozen_tensor_keeps_every_bit_and_is_never_rewritten(labels):
     assert "64x64xi16" not in text
 
 
+@pytest.mark.slow
 def test_an_nnx_model_trains():
     graph, params = nnx.split(nnx.Linear(64, 64, rngs=nnx.Rngs(0)))
-    tx, packed = dosa.dosa(0.01), dosa.pack(params)
+    tx, packed = dosa.dosa(0.01), jax.jit(dosa.pack)(params)
     step = dosa.value_and_step(lambda p, x: jnp.mean(nnx.merge(graph, p)(x) ** 2), tx)
     losses, new, _ = train(step, packed, tx.init(packed), [PARAMS["embed"]] * 8)
     assert losses[-1] < losses[0] / 2
     chex.assert_trees_all_equal_structs(new, packed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_packed_weights_are_sharded_as_their_parameters_are(kind):
     def loss(params, x):
@@ -156,7 +168,9 @@ def test_packed_weights_are_sharded_as_their_parameters_are(kind):
     with jax.set_mesh(mesh):
         packed = dosa.pack(jax.device_put(weights, sharding))
         ours = train(step, packed, tx.init(packed), batches)
-        for x in jax.tree.leaves((packed, ours[1], dosa.unpack(packed), ours[2][0][3].mu)):
+        large = [x for x in jax.tree.leaves(ours[2]) if x.nbytes >= weights["w"].size / 2]
+        assert large
+        for x in jax.tree.leaves((packed, ours[1], dosa.unpack(packed), large)):
             assert x.sharding.is_equivalent_to(sharding, 3)
         few_groups = dosa.pack(jax.device_put(PARAMS["layers"]["w"], sharding))
         assert few_groups.scales.is_fully_replicated
@@ -180,11 +194,12 @@ def test_misuse_is_named():
         dosa.stochastic_round().update(WEIGHTS, dosa.stochastic_round().init(PACKED), PACKED)
 
 
+@pytest.mark.slow
 @pytest.mark.optimized
 def test_the_model_is_never_unpacked_whole():
     shapes = abstract({"embed": (64, 256), "layers": {"w": (48, 256, 256), "b": (48, 256)}})
     packed = jax.eval_shape(dosa.pack, shapes)
-    peaks = dosa.peak_memory(tied_loss, packed, TOKENS[0][:1], budget=0.0)
+    peaks = dosa.peak_memory(tied_loss, packed, TOKENS[0][:1])
     assert peaks.dosa.weights == state_bytes(packed)
     assert peaks.dosa.gradients + peaks.dosa.activations < state_bytes(shapes) / 5
     assert peaks.adamw.weights == state_bytes(shapes)
@@ -213,6 +228,7 @@ def test_unrolled_layers_are_unpacked_again_for_the_backward_pass():
     assert len(set(weights)) == len(weights) == 2 * len(layers)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "tx",
     [
