@@ -12,12 +12,16 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from benchmarks.docstring_chats import write_chats
 from benchmarks.harness.records import Records
 from benchmarks.harness.sweep import SEEDS, TUNING_SEED, best_rate, heldout_loss
 from benchmarks.harness.tables import markdown
 from benchmarks.paper.options import RESULTS
-from examples import cli, finetune_llama, text
+from dosa_optax.finetune import options as command_options
+from dosa_optax.finetune import run
+from examples import cli, text
 
 CONTENDERS: dict[str, dict[str, Any]] = {
     "adamw-float32": {"optimizer": "adamw", "dtype": "float32"},
@@ -29,7 +33,7 @@ CHAT_LENGTH = {"context": 64, "heldout_windows": 24}
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """Runs `examples.finetune_llama` over rates and seeds. Repeating the command resumes it."""
+    """Runs the fine-tuner over rates and seeds. Repeating the command resumes it."""
 
     text: tuple[Path, ...] = ()
     """Text files to train on. Without them it trains on chats made from Python's docstrings."""
@@ -44,11 +48,13 @@ def _row(name: str, data: dict[str, Any], records: Records) -> list[str]:
         key = {"optimizer": name, "rate": rate, "seed": seed}
         if not records.matching(**key):
             given: dict[str, Any] = LENGTH | data | CONTENDERS[name]
-            run = finetune_llama.Options(**given, learning_rate=rate, seed=seed)
-            records.append(**key, loss=finetune_llama.main(run)["heldout"]["loss"])
+            with tempfile.TemporaryDirectory() as output:
+                given |= {"learning_rate": rate, "seed": seed, "output": Path(output), "replies": 0}
+                results = run.run(command_options.Options(**given), jax.local_devices())
+            records.append(**key, loss=results["heldout"]["loss"])
         return heldout_loss(records.matching(**key)[0])
 
-    rate = best_rate(lambda rate: loss(rate, TUNING_SEED), finetune_llama.Options.learning_rate)
+    rate = best_rate(lambda rate: loss(rate, TUNING_SEED), 2e-4)
     losses = [loss(rate, seed) for seed in SEEDS]
     spread = statistics.stdev(losses) if all(map(math.isfinite, losses)) else math.nan
     return [name, f"{statistics.fmean(losses):.4f} ± {spread:.4f}", f"{rate:g}"]
@@ -63,7 +69,7 @@ def main(options: Options) -> None:
         if not options.text:
             write_chats(chats := Path(folder, "chats.jsonl"))
             data, texts = data | {"chats": (chats,), **CHAT_LENGTH}, (chats.read_text(),)
-        setup = hashlib.sha256(repr((texts, LENGTH)).encode()).hexdigest()[:8]
+        setup = hashlib.sha256(repr((texts, LENGTH, "packed")).encode()).hexdigest()[:8]
         name = "finetune-smollm2.jsonl" if options.text else "finetune-smollm2-chats.jsonl"
         records = Records(options.results / name, setup)
         rows = [_row(name, data, records) for name in CONTENDERS]

@@ -25,7 +25,8 @@ from benchmarks.harness.tables import markdown
 from benchmarks.harness.training import state_bytes
 from benchmarks.harness.weights import random_like
 from benchmarks.whole_step import MODELS as DECODERS
-from examples import gpt, llama
+from dosa_optax.finetune.model import llama
+from examples import gpt
 from examples.resnet import ResNet18
 
 RATE = 1e-5

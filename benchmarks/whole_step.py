@@ -18,7 +18,8 @@ import tyro
 import dosa_optax as dosa
 from benchmarks.harness.tables import markdown
 from benchmarks.harness.weights import random_like
-from examples import llama, loop
+from dosa_optax.finetune.model import llama
+from examples import loop
 
 Model = Literal["7b", "1b", "smollm2"]
 Kind = Literal[

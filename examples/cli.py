@@ -6,11 +6,9 @@ from typing import TypeVar
 
 import tyro
 
+from dosa_optax.finetune.errors import InputError
+
 Options = TypeVar("Options")
-
-
-class InputError(ValueError):
-    """An option or a file that the user can put right."""
 
 
 def require_positive(options: object, *names: str) -> None:

@@ -18,7 +18,6 @@ import dosa_optax as dosa
 from examples import checkpoints
 from examples.cli import InputError
 from examples.options import TrainOptions, make_optimizer
-from examples.speed import Speed
 
 ADAMW_BYTES_PER_PARAMETER = 8
 MAX_GRADIENT_NORM = 1.0
@@ -171,16 +170,13 @@ def steps(
     data: Iterator[Batch],
     done: int,
     total: int,
-    speed: Speed | None = None,
 ) -> Iterator[tuple[int, TrainState, float]]:
     """Each step's number, its state, which is valid until the next, and its loss."""
-    speed = speed or Speed(None)
     with tqdm(desc="training", initial=done, total=total, mininterval=1) as bar:
         for step, batch in zip(range(done + 1, total + 1), data, strict=False):
-            with speed.timing(batch):
-                state, loss = train_step(state, batch, step)
-                loss = float(loss)
-            bar.set_postfix_str(f"loss {loss:.3f}{speed.suffix()}", refresh=False)
+            state, loss = train_step(state, batch, step)
+            loss = float(loss)
+            bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
             bar.update()
             yield step, state, loss
 
@@ -193,13 +189,13 @@ def train(
     trainer: Trainer | None = None,
 ) -> TrainState:
     """Trains to `options.steps`, from the latest checkpoint if there is one. Consumes `params`."""
-    trainer, speed = trainer or make_trainer(task, options), Speed(task.count_tokens)
+    trainer = trainer or make_trainer(task, options)
     done, state = 0, TrainState(params, model_state, trainer.init(params))
     with checkpoints.open_checkpoints(options) as manager:
         if manager is not None:
             done, state = checkpoints.restore(manager, state, trainer.tx, options)
         data = batches(task.train, options.batch_size, options.seed, done)
-        for step, state, loss in steps(trainer.step, state, data, done, options.steps, speed):  # noqa: B020
+        for step, state, loss in steps(trainer.step, state, data, done, options.steps):  # noqa: B020
             if not math.isfinite(loss):
                 raise InputError(f"The loss is {loss} at step {step}. Lower --learning-rate.")
             last = step == options.steps
@@ -207,9 +203,7 @@ def train(
                 checkpoints.save(manager, step, state, options)
             if task.evaluate_every and not last and step % task.evaluate_every == 0:
                 heldout = evaluate(task, state, options.batch_size)["loss"]
-                tqdm.write(f"step {step}: held-out loss {heldout:.4f}{speed.suffix()}")
-    if speed.suffix():
-        print(f"trained to step {options.steps}{speed.suffix()}")
+                tqdm.write(f"step {step}: held-out loss {heldout:.4f}")
     return state
 
 

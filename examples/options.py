@@ -50,6 +50,7 @@ def make_optimizer(
                 rate,
                 weight_decay=options.weight_decay,
                 budget=options.budget,
+                promotion=True,
                 sharding=sharding,
                 stacked=stacked,
             )

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 import tokenizers
 
+from dosa_optax.finetune.model.tensors import Tensors
 from examples import gpt
 from examples.cli import InputError
-from examples.tensors import Tensors
 from examples.text import split_windows, windows
 
 FILES = ("config.json", "model.safetensors", "tokenizer.json")
@@ -96,7 +96,7 @@ def load_params(folder: Path, config: gpt.GPTConfig) -> Any:
         return ".".join(_STORED_NAMES.get(part, part.replace("block_", "h.")) for part in parts)
 
     def load(name: str, expected: jax.ShapeDtypeStruct) -> jax.Array:
-        return jnp.asarray(stored.read(name, expected.shape), jnp.float32)
+        return jnp.asarray(stored.open(name, expected.shape).read(), jnp.float32)
 
     shapes, stored = gpt.param_shapes(config), Tensors(folder, prefix="transformer.")
     names = jax.tree.map_with_path(lambda path, _: stored_name(path), shapes)

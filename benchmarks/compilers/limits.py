@@ -14,7 +14,8 @@ from benchmarks.compilers.optimizers import OPTIMIZERS
 from benchmarks.harness.tables import markdown
 from benchmarks.harness.training import parameter_count
 from dosa_optax._backward.accelerators import Target
-from examples import gpt, llama
+from dosa_optax.finetune.model import llama
+from examples import gpt
 
 # In bytes a parameter.
 TEMPORARIES: dict[Target, float] = {"h100": 0.1, "v5e": 0.25}

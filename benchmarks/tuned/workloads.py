@@ -15,7 +15,9 @@ import optax
 
 from benchmarks.quality.models import ViT
 from benchmarks.tuned.models import Experts, Recommender
-from examples import attention, gpt, images, llama, llama_weights, text
+from dosa_optax.finetune.model import attention, llama
+from dosa_optax.finetune.model import weights as llama_weights
+from examples import gpt, images, text
 from examples.cli import InputError
 
 Tree = Any

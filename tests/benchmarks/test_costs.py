@@ -8,7 +8,8 @@ import jax
 import pytest
 
 from benchmarks import finetune, speed, whole_step
-from examples import finetune_llama, llama
+from dosa_optax.finetune import run
+from dosa_optax.finetune.model import llama
 
 TINY = llama.LlamaConfig(64, 16, 32, 2, 2, 2, 8)
 
@@ -37,12 +38,12 @@ def test_a_whole_step_reports_the_devices_peak_or_says_that_it_has_none(monkeypa
 def test_the_fine_tune_tunes_each_rate_and_repeats_no_run(monkeypatch, tmp_path, capsys):
     runs = []
 
-    def train(options):
-        runs.append(options)
+    def train(options, machine):
+        runs.append((options.optimizer, options.learning_rate, options.seed))
         best = {"adamw": 1e-4, "dosa": 4e-4}[options.optimizer]
         return {"heldout": {"loss": math.log(options.learning_rate / best) ** 2 + options.seed}}
 
-    monkeypatch.setattr(finetune_llama, "main", train)
+    monkeypatch.setattr(run, "run", train)
     (tmp_path / "text").write_text("some text")
     for _ in range(2):
         finetune.main(finetune.Options((tmp_path / "text",), (tmp_path / "text",), tmp_path))

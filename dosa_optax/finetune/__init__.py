@@ -1,0 +1,1 @@
+"""The `dosa-finetune` command. Its options are public, and its modules are not."""

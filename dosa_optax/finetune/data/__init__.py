@@ -1,0 +1,1 @@
+"""From files of chats or text to packed rows of tokens."""

@@ -1,0 +1,189 @@
+"""Chooses the least harmful settings whose step fits, from shapes and at most three compiles."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from dosa_optax.finetune import devices, streaming
+from dosa_optax.finetune.devices import GIB
+from dosa_optax.finetune.errors import InputError
+from dosa_optax.finetune.model import attention, llama
+from dosa_optax.finetune.options import UNPACKED, Bits, Options
+from dosa_optax.finetune.trainer import Trainer
+
+MOST_COMPILES = 3
+# The weights' bits and the momentum. The first three train alike, and each of the rest is worse.
+_TYING: list[tuple[Bits, str]] = [(UNPACKED, "int4"), (12, "int4"), (10, "int4")]
+_HARMFUL: list[tuple[Bits, str]] = [(12, "rank8"), (10, "rank8"), (8, "rank8")]
+_OFFLOADED_FROM = 64 * 2**20
+
+
+class Peak(NamedTuple):
+    """In bytes, on each device."""
+
+    weights: int
+    state: int
+    work: int
+    """Activations and gradients."""
+
+    @property
+    def total(self) -> int:
+        return sum(self)
+
+    def __str__(self) -> str:
+        return (
+            f"{size(self.total)} (weights {size(self.weights)}, optimizer state "
+            f"{size(self.state)}, activations and gradients {size(self.work)})"
+        )
+
+
+class Fit(NamedTuple):
+    trainer: Trainer
+    peak: Peak
+    reason: str
+
+
+def size(nbytes: float) -> str:
+    return f"{nbytes / GIB:.2f} GiB" if nbytes >= GIB / 10 else f"{nbytes / 2**20:.2f} MiB"
+
+
+def candidates(options: Options, batch_size: int, device_count: int) -> Iterator[Options]:
+    """The least harmful first. `batch_size` is the one to take unless `options` names one."""
+    if options.optimizer != "dosa":
+        yield dataclasses.replace(
+            options, batch_size=batch_size, microbatches=1, weight_bits=UNPACKED
+        )
+        return
+    batches = [batch_size, options.batch_size or device_count * (options.microbatches or 1)]
+    order = [(rung, batch) for batch in batches for rung in _TYING]
+    order += [(rung, batch) for rung in _HARMFUL for batch in batches]
+    named_bits = options.weight_bits or (UNPACKED if options.dtype == "float32" else None)
+    named_momentum = options.momentum or (options.budget and "auto")
+    allowed = dict.fromkeys(
+        (named_bits or bits, named_momentum or momentum, batch) for (bits, momentum), batch in order
+    )
+    for bits, momentum, batch in allowed:
+        rows = math.ceil(batch / device_count)
+        divisors = [count for count in range(1, rows + 1) if rows % count == 0]
+        for count in [options.microbatches] if options.microbatches else divisors:
+            yield dataclasses.replace(
+                options,
+                weight_bits=bits,
+                momentum=momentum,
+                batch_size=batch,
+                microbatches=count,
+            )
+
+
+def choose(trainers: list[Trainer], limit: int, measure: Callable[[Trainer], Peak]) -> Fit:
+    """Each compile tells how far off the estimate is, which corrects the next guess."""
+    trainers = [x for x in trainers if _offloaded(x) <= devices.host_memory() / 2] or trainers
+    held: dict[tuple[object, ...], Peak] = {}
+
+    def estimate(index: int) -> Peak:
+        trainer = trainers[index]
+        key = trainer.options.weight_bits, trainer.options.momentum
+        if key not in held:
+            held[key] = Peak._make([*map(_on_a_device, trainer.shapes), 0])
+        return held[key]._replace(work=int(ratio * estimated_work(trainer)))
+
+    peaks: dict[int, Peak] = {}
+    ratio, best, last = 1.0, len(trainers), len(trainers) - 1
+    if all(sum(estimate(index)[:2]) > limit for index in range(best)):
+        raise _refusal(trainers[last], f"about {estimate(last)}", limit)
+    for attempt in range(1, MOST_COMPILES + 1):
+        # The last compile must succeed if none has, so it leaves room for a bad estimate.
+        caution = 1.25 if attempt == MOST_COMPILES and best > last else 1
+        untried = (index for index in range(best) if index not in peaks)
+        fitting = (k for k in untried if sum((e := estimate(k))[:2]) + caution * e.work <= limit)
+        index = next(fitting, last if best > last else best)
+        if index in peaks:
+            break
+        peaks[index] = measure(trainers[index])
+        ratio = peaks[index].work / estimated_work(trainers[index])
+        best = index if peaks[index].total <= limit else best
+    if best > last:
+        smallest = min(peaks, key=lambda index: peaks[index].total)
+        raise _refusal(trainers[smallest], str(peaks[smallest]), limit)
+
+    reason = ""
+    if best:
+        options = trainers[best - 1].options
+        needed = size(peaks[best - 1].total) if best - 1 in peaks else ""
+        needed = needed or f"about {size(estimate(best - 1).total)}"
+        reason = f"The next better choice ({describe(options)}) would take {needed}."
+    return Fit(trainers[best], peaks[best], reason)
+
+
+def describe(options: Options) -> str:
+    names = ["batch_size", "microbatches", "weight_bits", "momentum"]
+    values = {name.replace("_", "-"): getattr(options, name) for name in names}
+    return " ".join(f"--{name} {value}" for name, value in values.items() if value)
+
+
+def compiled_peak(trainer: Trainer) -> Peak:
+    print(f"Compiling the step for {describe(trainer.options)}.", flush=True)
+    used = trainer.step.memory_analysis()
+    assert used is not None
+    total = used.argument_size_in_bytes + used.temp_size_in_bytes
+    total += used.output_size_in_bytes - used.alias_size_in_bytes
+    weights, state = map(_on_a_device, trainer.shapes)
+    return Peak(weights, state, total - weights - state)
+
+
+def estimated_work(trainer: Trainer) -> int:
+    """The bytes of activations and gradients. The factors are fitted to XLA's plans for GPUs."""
+    model, options, (rows, length) = trainer.model, trainer.options, trainer.batch_shape
+    shapes = llama.param_shapes(model, options.dtype or "bfloat16")
+    number = jnp.dtype(options.dtype or "bfloat16").itemsize
+    tokens = rows * length // trainer.mesh.size
+    at_once, sums = tokens // trainer.microbatches, trainer.microbatches > 1
+    device = trainer.mesh.devices[0]
+    widens = number == 2 and (device.platform == "cpu" or devices.lacks_bfloat16(device))
+    # A gradient, its float32 sum, the unpacked weights, and their float32 copy.
+    copies = 1 + sums + bool(options.packed_bits) + widens
+
+    saved = model.depth * model.width * number * tokens - _offloaded(trainer) // trainer.mesh.size
+    scores = 2 * length if model.fused_attention else 12 * model.heads * attention.QUERY_BLOCK
+    layer = at_once * (number * (1 + widens) * (5 * model.hidden + 8 * model.width) + scores)
+    layer += copies * streaming.nbytes(shapes["layers"]) // model.depth
+    ends = copies * streaming.nbytes(shapes["embed"]) + at_once * 8 * min(model.vocabulary, 4096)
+    whole = streaming.nbytes(shapes) // trainer.mesh.size * (options.optimizer != "dosa")
+    return int(saved + 8 * model.width * tokens + max(layer, ends) + whole)
+
+
+def _offloaded(trainer: Trainer) -> int:
+    """The layers' inputs that `value_and_step` keeps in the host's memory."""
+    number = jnp.dtype(trainer.options.dtype or "bfloat16").itemsize
+    saved = math.prod(trainer.batch_shape) * trainer.model.depth * trainer.model.width * number
+    count = trainer.microbatches
+    return saved if count > 1 and saved / count > _OFFLOADED_FROM else 0
+
+
+def _on_a_device(shapes: streaming.Tree) -> int:
+    leaves = jax.tree.leaves(shapes)
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+
+
+def _refusal(trainer: Trainer, needed: str, limit: int) -> InputError:
+    options = trainer.options
+    is_dosa, is_few = options.optimizer == "dosa", trainer.batch_shape[0] <= trainer.mesh.size
+    has_room = sum(map(_on_a_device, trainer.shapes)) < limit
+    remedies = {
+        "Pass --optimizer dosa, which holds few gradients.": not is_dosa,
+        "Pass --dtype bfloat16, which halves the weights.": is_dosa and options.dtype == "float32",
+        "Leave out --weight-bits, --momentum and --budget, with a new --output.": is_dosa
+        and (options.weight_bits, options.momentum) != _HARMFUL[-1],
+        "Lower --batch-size, or leave it and --microbatches out.": has_room and not is_few,
+        f"Pass a --context below {trainer.row_length:,}, which cuts longer chats.": has_room,
+        "Choose a smaller --model.": True,
+    }
+    return InputError(
+        f"With {describe(options)}, a step takes {needed}, and only {size(limit)} can be had. "
+        "Try these, in order:"
+        + "".join(f"\n  {remedy}" for remedy, applies in remedies.items() if applies)
+    )
