@@ -61,14 +61,14 @@ class Clipping(NamedTuple):
         outputs: list[Value],
     ) -> list[jax.Array]:
         """Both passes, with what a single `Execution` would be given and would return."""
-        again = _second_pass(backward, order)
+        again = _second_pass(backward, order, outputs)
         inputs = dict.fromkeys(x for node in again for x in node.inputs if x.node not in again)
         first = Execution(backward, self._measuring(backward, order), batch, each, {})
         *found, norm = first.run(results, [self.measured], keep=inputs)
 
         # Unless its inputs differ, XLA merges the second pass with the first, gradients and all.
-        given = {x: first.each[x] if x in backward.varying else first.read(x) for x in inputs}
         # That goes for the zeros that a gradient starts from, too.
+        given = {x: first.each[x] if x in backward.varying else first.read(x) for x in inputs}
         fills = {node.inputs[0] for node in again if node.name == "broadcast_in_dim"}
         differing = backward.varying | {x for x in fills if x.is_floating}
         fenced = [x for x in given if (x.shape or x in differing) and x not in order.saved]
@@ -114,12 +114,14 @@ def with_norm(state: optax.OptState, norm: jax.Array) -> optax.OptState:
     return jax.tree.map(store, state, is_leaf=is_stage)
 
 
-def _second_pass(backward: Backward, order: Schedule) -> dict[Node, None]:
+def _second_pass(backward: Backward, order: Schedule, outputs: list[Value]) -> dict[Node, None]:
     """The nodes that run again. The forward scans do not, since what they saved is still there."""
     loops = {segment.loop.scan for segment in order.segments if segment.loop}
     saving = {x.node for node in loops for x in node.inputs if x in order.saved and x.node} - loops
-    gradients = backward.graph.ancestors(backward.terms - backward.results, short_of=saving)
-    again = dict.fromkeys(node for node in gradients if node in backward.members)
+    # Beside the gradients, the optimizer may read unpacked weights. The loss is known already.
+    read = {*outputs, *(x for node in order.later for x in node.inputs)}
+    needed = {x for x in read if x.node in backward.members} - (backward.terms & backward.results)
+    again = dict.fromkeys(backward.graph.ancestors(needed, short_of=saving))
     if any(node.channels for node in again):
         raise ValueError(
             "`max_norm` runs the backward pass twice, and would repeat the loss's use of a `Ref` "

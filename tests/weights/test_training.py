@@ -249,3 +249,14 @@ def test_a_state_converts_beside_packed_weights():
     adamw = optax.adamw(0.01)
     _, old = adamw.update(WEIGHTS, adamw.init(WEIGHTS), WEIGHTS)
     chex.assert_trees_all_equal(*(dosa.convert(old, dosa.dosa(0.01), x) for x in (PACKED, WEIGHTS)))
+
+
+@pytest.mark.parametrize("microbatches", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_weights_that_the_gradients_do_not_need_still_decay_under_clipping(microbatches):
+    def loss(params, tokens):
+        return jnp.mean(scanned(params["embed"][tokens], params["layers"]) ** 2)
+
+    tx = optax.chain(optax.add_decayed_weights(0.5), optax.sgd(lambda _: 0.1))
+    step = dosa.value_and_step(loss, tx, max_norm=0.5, **in_parts(microbatches))
+    steps, state = (step, ordinary(loss, tx, max_norm=0.5)), tx.init(WEIGHTS)
+    assert_alike(*(train(each, PACKED, state, TOKENS[:2]) for each in steps))
