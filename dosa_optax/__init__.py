@@ -1,7 +1,6 @@
 """DOSA for Optax: Adam's adaptivity inside a memory budget that you name."""
 
-from dosa_optax import _saved, diagnostics, plots, theory  # noqa: F401
-from dosa_optax._alias import dosa, scale_by_dosa
+from dosa_optax import diagnostics, plots, theory
 from dosa_optax._backward.cross_entropy import chunked_cross_entropy
 from dosa_optax._backward.explanation import Explanation
 from dosa_optax._backward.forward import unpacking
@@ -9,32 +8,40 @@ from dosa_optax._backward.peak import Peak, Peaks, peak_memory
 from dosa_optax._backward.stacks import find_stacked
 from dosa_optax._backward.step import Step, value_and_step
 from dosa_optax._inspect.norms import with_norms
-from dosa_optax._inspect.plan import plan
-from dosa_optax._inspect.report import metrics, report
-from dosa_optax._options import Pins, Promotion, Sharding, Sketch, Stacked
+from dosa_optax._inspect.plan import Plan, PlanRow, plan
+from dosa_optax._inspect.report import Holding, Report, metrics, report
+from dosa_optax._layout.matrix import Stacked
+from dosa_optax._layout.sharding import Sharding
+from dosa_optax._layout.tensors import Pins
+from dosa_optax._optimizer.alias import dosa, scale_by_dosa
+from dosa_optax._optimizer.observe import observe
+from dosa_optax._optimizer.stages import anchored_blend, factored_anchor, lcb_select, sketch_moments
+from dosa_optax._optimizer.state import check_state, state_shardings
 from dosa_optax._paper.calibrate import calibrate
 from dosa_optax._paper.choose import choose_clipping, choose_rule, choose_step_size
-from dosa_optax._paper.scoring import observe, predicted_descent
+from dosa_optax._paper.descent import predicted_descent
+from dosa_optax._pool.promotion import Promotion
+from dosa_optax._saved import export  # noqa: F401
 from dosa_optax._saved.convert import convert
 from dosa_optax._saved.migrate import migrate
-from dosa_optax._stages.anchor import factored_anchor
-from dosa_optax._stages.blend import anchored_blend
-from dosa_optax._stages.select import lcb_select
-from dosa_optax._stages.sketch import sketch_moments
-from dosa_optax._states import check_state, state_shardings
+from dosa_optax._sketch.state import Sketch
 from dosa_optax._weights.rounding import apply_updates, stochastic_round
 from dosa_optax._weights.tensor import Packed
 from dosa_optax._weights.trees import pack, unpack
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Explanation",
+    "Holding",
     "Packed",
     "Peak",
     "Peaks",
     "Pins",
+    "Plan",
+    "PlanRow",
     "Promotion",
+    "Report",
     "Sharding",
     "Sketch",
     "Stacked",

@@ -4,20 +4,18 @@ They take plain `optax.adamw` states too, so you can look at a model before you 
 argument is a tree, its leaves are read as one vector.
 """
 
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import numpy as np
 import optax
 
-from dosa_optax._checks import require_choice, require_integer, require_number
-from dosa_optax._paper import sketch
-from dosa_optax._state.anchors import AnchorState
-from dosa_optax._state.mirror import bare
-from dosa_optax._state.momentum import BlendState
-from dosa_optax._state.trees import named_leaves
-from dosa_optax._states import is_stage
-from dosa_optax._step.matrix import Matrix
+from dosa_optax._core.checks import require_choice, require_integer, require_number
+from dosa_optax._core.trees import Tree, named_leaves
+from dosa_optax._layout.matrix import Marks, Matrix, read_sides
+from dosa_optax._layout.mirror import bare, is_stage
+from dosa_optax._moments.state import AnchorState, BlendState
+from dosa_optax._sketch.count_sketch import relative_variance
 
 __all__ = [
     "BlendErrors",
@@ -50,7 +48,7 @@ class BlendErrors(NamedTuple):
     e: float
 
 
-def moments(state: Any, which: Literal["m", "v"] = "v") -> dict[str, np.ndarray]:
+def moments(state: Tree, which: Literal["m", "v"] = "v") -> dict[str, np.ndarray]:
     """The exact moments in an optimizer state, by tensor name and without bias correction.
 
     Adam has them for every tensor. DOSA has them for its exact tensors, which at
@@ -83,7 +81,7 @@ def moments(state: Any, which: Literal["m", "v"] = "v") -> dict[str, np.ndarray]
     return found
 
 
-def hoyer(x: Any) -> float:
+def hoyer(x: Tree) -> float:
     """Hoyer sparsity: 0 if all magnitudes are equal, 1 if one coordinate has everything.
 
     Examples:
@@ -98,7 +96,7 @@ def hoyer(x: Any) -> float:
     return 0.0 if squares == 0 or root == 1 else float((root - l1 / np.sqrt(squares)) / (root - 1))
 
 
-def top_mass(x: Any, share: float, power: int = 1) -> float:
+def top_mass(x: Tree, share: float, power: int = 1) -> float:
     """The part of `sum(|x|**power)` on the largest `share` of coordinates, such as 0.01.
 
     Examples:
@@ -114,7 +112,7 @@ def top_mass(x: Any, share: float, power: int = 1) -> float:
     return float(1 - _tail(values, max(1, round(share * values.size))) / total) if total else 0.0
 
 
-def tail_mass(x: Any, width: int) -> float:
+def tail_mass(x: Tree, width: int) -> float:
     """`tau(W)`: the part of `|x|**2` outside the `width` largest coordinates.
 
     Examples:
@@ -127,26 +125,26 @@ def tail_mass(x: Any, width: int) -> float:
     return weighted_tail_mass(values, width)
 
 
-def weighted_tail_mass(x: Any, width: int) -> float:
+def weighted_tail_mass(x: Tree, width: int) -> float:
     """Figure 1: `sum(|x_T|**2 tau_T) / sum(|x_T|**2)`, with `width` coordinates per tensor."""
     total = sum(_magnitudes(tensor, 2).sum() for tensor in _tensors(x).values())
     return float(sum(_tails(x, width)) / total) if total else 0.0
 
 
-def rho(x: Any, width: int = 1024) -> float:
+def rho(x: Tree, width: int = 1024) -> float:
     """Theorem 2's concentration: the largest tensor's share of `|x_T|**2 tau_T`."""
     tails = _tails(x, width)
     return float(max(tails) / sum(tails)) if sum(tails) else 0.0
 
 
-def summary(x: Any, width: int = 1024) -> Summary:
+def summary(x: Tree, width: int = 1024) -> Summary:
     """Table 1's columns for one moment."""
     x = _tensors(x)
     tops = top_mass(x, 0.01), top_mass(x, 0.001)
     return Summary(hoyer(x), *tops, weighted_tail_mass(x, width), rho(x, width))
 
 
-def blend_errors(v: Any, width_share: float = 0.1) -> dict[str, BlendErrors]:
+def blend_errors(v: Tree, width_share: float = 0.1) -> dict[str, BlendErrors]:
     """`r` and `e` of each matrix, for a scatter sketch of `width_share` of its size.
 
     A large `r` marks a tensor whose second moment does not factor.
@@ -159,30 +157,31 @@ def blend_errors(v: Any, width_share: float = 0.1) -> dict[str, BlendErrors]:
       (0.949, 3.146)
     """
     require_number("width_share", width_share, "(0, 1]")
-    errors = {}
-    for name, tensor in _tensors(v).items():
-        matrix = Matrix.squarest(tensor.shape, stacked=False)
+    errors, tensors = {}, _tensors(v)
+    shapes = [tensor.shape for tensor in tensors.values()]
+    readings = read_sides(shapes, [Marks((), None)] * len(shapes))
+    for (name, tensor), sides in zip(tensors.items(), readings, strict=True):
+        matrix = Matrix.of(tensor.shape, sides)
         if min(matrix.rows, matrix.columns) > 1:
-            exact = tensor.astype(np.float64).reshape(matrix.rows, matrix.columns)
-            residual = 0.0
+            exact, residual = tensor.astype(np.float64), 0.0
             if exact.any():
-                anchor = np.outer(exact.sum(axis=1), exact.sum(axis=0)) / exact.sum()
+                sums = (exact.sum(a, keepdims=True) for a in (*matrix[:2], matrix.axes))
+                anchor = next(sums) * next(sums) / np.maximum(next(sums), np.finfo(float).tiny)
                 residual = float(np.linalg.norm(exact - anchor) / np.linalg.norm(exact))
-            width = max(1, round(width_share * exact.size))
-            variance = sketch.relative_variance(exact.size, width, "scatter")
+            variance = relative_variance(exact.size, max(1, round(width_share * exact.size)))
             errors[name] = BlendErrors(residual, variance**0.5)
     return errors
 
 
-def _holds_moments(node: Any) -> bool:
+def _holds_moments(node: object) -> bool:
     return isinstance(node, optax.ScaleByAdamState) or is_stage(node)
 
 
-def _by_name(tree: Any) -> dict[str, np.ndarray]:
+def _by_name(tree: Tree) -> dict[str, np.ndarray]:
     return {leaf.name: np.asarray(leaf.value) for leaf in named_leaves(tree)}
 
 
-def _tensors(x: Any) -> dict[str, np.ndarray]:
+def _tensors(x: Tree) -> dict[str, np.ndarray]:
     is_state = any(map(_holds_moments, jax.tree.leaves(x, is_leaf=_holds_moments)))
     tensors = moments(x) if is_state else _by_name(x)
     if not any(tensor.size for tensor in tensors.values()):
@@ -199,6 +198,6 @@ def _tail(values: np.ndarray, width: int) -> float:
     return float(np.partition(values, rest - 1)[:rest].sum()) if rest > 0 else 0.0
 
 
-def _tails(x: Any, width: int) -> list[float]:
+def _tails(x: Tree, width: int) -> list[float]:
     require_integer("width", width, 0, 2**62)
     return [_tail(_magnitudes(tensor, 2), width) for tensor in _tensors(x).values()]

@@ -1,18 +1,22 @@
 """Pictures of heavy tails, bounds and promotions. They need matplotlib; each returns a figure."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from dosa_optax import diagnostics
-from dosa_optax._inspect.report import Report, describe
-from dosa_optax._pool.tiers import TIERS, V, narrower
+from dosa_optax._core.trees import Tree
+from dosa_optax._inspect.report import Holding, Report
+from dosa_optax._pool.promotion import TIERS
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 __all__ = ["allocation", "bounds", "concentration", "tail_profile"]
 
 
-def tail_profile(state: Any, widths: Sequence[int] = (16, 64, 256, 1024, 4096, 16384)) -> Any:
+def tail_profile(state: Tree, widths: Sequence[int] = (16, 64, 256, 1024, 4096, 16384)) -> "Figure":
     """Figure 1: weighted tail mass against width, for `m` and `v` of an Adam state."""
     figure, panels = _subplots(2, sharey=True)
     for panel, which in zip(panels, ("m", "v"), strict=True):
@@ -23,7 +27,7 @@ def tail_profile(state: Any, widths: Sequence[int] = (16, 64, 256, 1024, 4096, 1
     return figure
 
 
-def concentration(summaries: Mapping[int, diagnostics.Summary]) -> Any:
+def concentration(summaries: Mapping[int, diagnostics.Summary]) -> "Figure":
     """Figure 2: tail mass and Hoyer sparsity through training, from `{step: summary}`."""
     steps = _steps("summaries", summaries)
     figure, panels = _subplots(2, sharey=True)
@@ -34,57 +38,51 @@ def concentration(summaries: Mapping[int, diagnostics.Summary]) -> Any:
     return figure
 
 
-def allocation(reports: Mapping[int, Report]) -> Any:
-    """A map of the share of each candidate that holds each moment, from `{step: report}`."""
+def allocation(reports: Mapping[int, Report]) -> "Figure":
+    """A map of the share of each candidate that holds an exact `v`, from `{step: report}`."""
     steps = _steps("reports", reports)
-    names = _candidates(reports[steps[0]])
-    figure, panels = _subplots(2, rows_shown=len(names), sharey=True)
-    for panel, title in zip(panels, ("exact v", "momentum"), strict=True):
-        held = np.zeros((len(names), len(steps)))
-        for column, step in enumerate(steps):
-            for row in reports[step].rows:
-                if (TIERS[row.tier].moment == V) == (title == "exact v"):
-                    held[names.index(row.candidate), column] += row.held
-        mesh = panel.pcolormesh(steps, range(len(names)), held, vmin=0, vmax=1, cmap="Blues")
-        panel.set(xlabel="step", title=title)
-    panels[0].set_yticks(range(len(names)), names)
-    panels[0].invert_yaxis()
-    figure.colorbar(mesh, ax=panels, label="share held")
+    names = [row.candidate for row in _candidates(reports[steps[0]])]
+    held = [[row.held for row in _candidates(reports[step])] for step in steps]
+    figure, (panel,) = _subplots(1, rows_shown=len(names))
+    mesh = panel.pcolormesh(
+        steps, range(len(names)), np.transpose(held), vmin=0, vmax=1, cmap="Blues"
+    )
+    panel.set(xlabel="step", title="exact v")
+    panel.set_yticks(range(len(names)), names)
+    panel.invert_yaxis()
+    figure.colorbar(mesh, ax=panel, label="share held")
     return figure
 
 
-def bounds(report: Report) -> Any:
+def bounds(report: Report) -> "Figure":
     """Each candidate's latest score and interval; filled markers hold pages."""
-    names = _candidates(report)
-    # The narrowest tier of each moment. A wider one's score is only its gain over that.
-    offered = [tier for tier in TIERS.values() if any(r.tier == tier.name for r in report.rows)]
-    tiers = [tier.name for tier in offered if not narrower(tier, tuple(offered))]
-    figure, panels = _subplots(len(tiers), rows_shown=len(names), sharey=True)
-    for panel, tier in zip(panels, tiers, strict=True):
-        for row in (row for row in report.rows if row.tier == tier):
-            height, fill = names.index(row.candidate), "full" if row.held else "none"
-            panel.plot([row.lower, row.upper], [height, height], color="C0")
-            panel.plot(row.score, height, "o", color="C0", fillstyle=fill)
-        panel.axvline(0, color="grey", linewidth=0.5)
-        panel.set(xlabel="gain", title=describe(tier))
-    panels[0].set_yticks(range(len(names)), names)
-    panels[0].invert_yaxis()
+    rows = _candidates(report)
+    figure, (panel,) = _subplots(1, rows_shown=len(rows))
+    for height, row in enumerate(rows):
+        panel.plot([row.lower, row.upper], [height, height], color="C0")
+        panel.plot(row.score, height, "o", color="C0", fillstyle="full" if row.held else "none")
+    panel.axvline(0, color="grey", linewidth=0.5)
+    panel.set(xlabel="gain", title="exact v")
+    panel.set_yticks(range(len(rows)), [row.candidate for row in rows])
+    panel.invert_yaxis()
     return figure
 
 
-def _steps(name: str, history: Mapping[int, Any]) -> list[int]:
+def _steps(name: str, history: Mapping[int, object]) -> list[int]:
     if not isinstance(history, Mapping) or not history:
         raise ValueError(f"`{name}` must map at least one step to its measurement.")
     return sorted(history)
 
 
-def _candidates(report: Report) -> list[str]:
-    if not report.rows:
-        raise ValueError("This state has no pool to draw. Use a budget between the floor and 100%.")
-    return list(dict.fromkeys(row.candidate for row in report.rows))
+def _candidates(report: Report) -> list[Holding]:
+    if rows := [row for row in report.rows if row.tier in TIERS]:
+        return rows
+    raise ValueError(
+        "This state has no pool to draw. Pass promotion=True, and a budget below 100%."
+    )
 
 
-def _subplots(count: int, rows_shown: int = 0, **options: Any) -> tuple[Any, Any]:
+def _subplots(count: int, rows_shown: int = 0, **options: Any) -> tuple["Figure", np.ndarray]:
     try:
         from matplotlib import pyplot
     except ImportError as error:

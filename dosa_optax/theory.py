@@ -8,13 +8,7 @@ Examples:
   3.88
 """
 
-from dosa_optax._paper.blend import (
-    blend,
-    ema_error_factor,
-    global_alpha,
-    log_importance,
-    optimal_alpha,
-)
+from dosa_optax._paper.descent import secant_smoothness
 from dosa_optax._paper.radii import (
     certified_radius,
     gradient_deviation,
@@ -22,8 +16,14 @@ from dosa_optax._paper.radii import (
     required_accuracy,
     smoothness_deviation,
 )
-from dosa_optax._paper.widths import adaptive_widths, separation_ratio
-from dosa_optax._pool.scores import secant_smoothness
+from dosa_optax._sketch.blend import (
+    blend,
+    ema_error_factor,
+    global_alpha,
+    log_importance,
+    optimal_alpha,
+)
+from dosa_optax._sketch.widths import adaptive_widths, separation_ratio
 
 __all__ = [
     "adaptive_widths",

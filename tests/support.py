@@ -7,9 +7,9 @@ import numpy as np
 import optax
 
 import dosa_optax as dosa
-from dosa_optax import _states
+from dosa_optax._moments.scalars import Hyperparameters
+from dosa_optax._optimizer.state import find
 from dosa_optax._saved import sources
-from dosa_optax._step.scalars import hyperparameters
 
 enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
 EVERY_OTHER_STEP = dosa.Promotion(interval=2)
@@ -67,6 +67,12 @@ def rms(x):
     return float(np.sqrt(np.mean(np.square(np.asarray(x, np.float64)))))
 
 
+def stages_of(state):
+    """The `anchor`, `sketch`, `select` and `blend` of the one DOSA in any wrappers."""
+    (stages,) = find(state)
+    return stages
+
+
 def held(state, tier):
     """The share of each candidate that holds a tier, if any does."""
     rows = dosa.report(state).rows
@@ -91,8 +97,8 @@ def assert_pages_have_one_owner(state):
 
 def moments(state, b1=0.9):
     """What a state knows of each tensor, by name."""
-    (stages,) = _states.find(state)
+    stages = stages_of(state)
     tensors = stages.anchor.blueprint.layout.tensors
     recall = jax.jit(sources.recall, static_argnums=1)
-    known = recall(stages, tensors, hyperparameters(b1, 0.999, 1e-8, 0.0))
+    known = recall(stages, tensors, Hyperparameters.of(b1, 0.999, 1e-8))
     return {t.name: known[t.index] for t in tensors}

@@ -1,6 +1,5 @@
 """Compiling one optimizer's step for one accelerator, and reading its cost."""
 
-import collections
 import dataclasses
 import math
 import re
@@ -21,10 +20,11 @@ from benchmarks.compilers import hlo, time_model
 from benchmarks.compilers.models import AXIS, DEVICES
 from benchmarks.harness.training import parameter_count
 from dosa_optax._backward.accelerators import Target, devices
-from dosa_optax._pool.design import SelectState
+from dosa_optax._layout.mirror import is_stage
+from dosa_optax._pool.state import SelectState
 
 _BACKWARD = "backward"
-_PAGE_LOOP = re.compile(r"pages_(\w+)_(\d+)/while")
+_PAGE_LOOP = re.compile(r"pages_(\d+)/while")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,7 +109,7 @@ def _selects(state: Any) -> list[SelectState]:
 
 
 def _state_shardings(state: Any, shapes: Any, of_params: Any, mesh: Mesh) -> Any:
-    if _selects(state):
+    if any(map(is_stage, jax.tree.leaves(state, is_leaf=is_stage))):
         return dosa.state_shardings(state, mesh)
     pairs = zip(jax.tree.leaves(shapes), jax.tree.leaves(of_params), strict=True)
     by_shape = {param.shape: sharding for param, sharding in pairs}
@@ -117,22 +117,13 @@ def _state_shardings(state: Any, shapes: Any, of_params: Any, mesh: Mesh) -> Any
 
 
 def full_pool(state: Any) -> Callable[[hlo.Instruction], int | None]:
-    """The trips of each loop over pages when the pool is full.
-
-    It goes in equal parts to the narrowest tier of each moment, which covers the most tiles. A GPU
-    has no such loops: its work does not depend on what the pool holds.
-    """
-    shares: dict[str, float] = collections.defaultdict(float)
-    for blueprint in (select.blueprint for select in _selects(state) if select.pool is not None):
-        tiers = reversed(blueprint.in_use(blueprint.rules))
-        narrowest = {tier.moment: tier for tier in tiers}.values()
-        size = blueprint.pages * blueprint.page_bytes / len(narrowest)
-        elements = blueprint.candidates.tiles * blueprint.layout.page_size
-        shares |= {tier.name: min(size / tier.nbytes / elements, 1) for tier in narrowest}
+    """The trips of each loop over pages when the pool is full. A GPU has no such loops."""
+    blueprints = (select.blueprint for select in _selects(state))
+    share = max((each.pages / each.candidates.tiles for each in blueprints), default=0.0)
 
     def trips(loop: hlo.Instruction) -> int | None:
         found = _PAGE_LOOP.search(loop.attributes)
-        return math.ceil(shares[found[1]] * int(found[2])) if found else None
+        return math.ceil(share * int(found[1])) if found else None
 
     return trips
 

@@ -18,17 +18,13 @@ def _hidden(params: Any) -> Any:
 OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
     "adamw": lambda **_: optax.adamw(RATE),
     "adafactor": lambda **_: optax.adafactor(RATE),
-    "dosa": functools.partial(dosa.dosa, RATE, budget="10%"),
+    "dosa": functools.partial(dosa.dosa, RATE),
+    "pool": functools.partial(dosa.dosa, RATE, budget="10%", promotion=True),
     "floor": functools.partial(dosa.dosa, RATE, budget=0.0),
     "full": functools.partial(dosa.dosa, RATE, budget=1.0),
-    "no-pool": functools.partial(dosa.dosa, RATE),
-    "pool-only": functools.partial(dosa.dosa, RATE, momentum=None),
-    "subspace": functools.partial(dosa.dosa, RATE, budget="3%"),
-    "subspace-no-pool": functools.partial(dosa.dosa, RATE, budget="3%", promotion=False),
-    "orthogonal": functools.partial(dosa.dosa, RATE, budget="10%", orthogonalize=_hidden),
-    # The paper's blend: B = 0.1n, promotions suppressed.
-    "blend": functools.partial(
-        dosa.dosa, RATE, budget="5%", alpha=0.75, sketch=dosa.Sketch(share=1)
-    ),
-    "blend-and-pool": functools.partial(dosa.dosa, RATE, alpha=0.75),
+    "subspace": functools.partial(dosa.dosa, RATE, momentum="rank8"),
+    "orthogonal": functools.partial(dosa.dosa, RATE, orthogonalize=_hidden),
+    # The paper's blend, with B = 0.1n, and its pool of float32.
+    "blend": functools.partial(dosa.dosa, RATE, momentum=None, alpha=0.75),
+    "paper-pool": functools.partial(dosa.dosa, RATE, momentum=None, promotion=True, radius="paper"),
 }

@@ -16,9 +16,9 @@ from dosa_optax._backward.execute import Arrays, Execution
 from dosa_optax._backward.graph import Graph, Node, Value
 from dosa_optax._backward.microbatches import Batch
 from dosa_optax._backward.schedule import Schedule, Segment
-from dosa_optax._state.anchors import AnchorState
-from dosa_optax._states import is_stage
-from dosa_optax._step.numerics import squares, widen
+from dosa_optax._core.numerics import squares, widen
+from dosa_optax._layout.mirror import is_stage
+from dosa_optax._moments.state import AnchorState
 
 
 class Clipping(NamedTuple):

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from dosa_optax import _checks
+from dosa_optax._core import checks
 
 # `hidden`, `head`, `labels`, `where` and each token's log-sum-exp.
 _Saved = tuple[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array]
@@ -44,7 +44,7 @@ def chunked_cross_entropy(
       >>> round(float(jnp.exp(loss)))
       1000
     """
-    _checks.require_integer("chunk", chunk, 1)
+    checks.require_integer("chunk", chunk, 1)
     hidden, head, labels = map(jnp.asarray, (hidden, head, labels))
     where = jnp.asarray(True if where is None else where)
     if head.ndim != 2 or hidden.shape[-1:] != head.shape[:1] or not head.size:

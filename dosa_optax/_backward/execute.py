@@ -13,7 +13,7 @@ from dosa_optax._backward.graph import Node, Scan, Value
 from dosa_optax._backward.microbatches import Batch
 from dosa_optax._backward.schedule import Schedule, Segment
 from dosa_optax._backward.tracing import Tree
-from dosa_optax._step import xla
+from dosa_optax._core import xla
 
 Arrays = dict[Value, jax.Array]
 

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import optax
 
 from dosa_optax._backward.schedule import FROZEN, Placement
-from dosa_optax._inspect.tables import format_table
-from dosa_optax._state.budget import format_bytes
-from dosa_optax._state.trees import named_leaves
+from dosa_optax._core.sizes import format_bytes, format_table
+from dosa_optax._core.trees import named_leaves
 
 _STEPS = {None: "a layer at a time", FROZEN: "never: frozen"}
 _SHARED = "a layer at a time, but another use of it gives a whole gradient"

@@ -11,7 +11,7 @@ from dosa_optax._backward.backward_pass import Backward
 from dosa_optax._backward.execute import Execution
 from dosa_optax._backward.schedule import Schedule, Segment
 from dosa_optax._backward.tracing import T, Tree
-from dosa_optax._step import layers
+from dosa_optax._core import marking
 from dosa_optax._weights.trees import has_packed, unpack
 
 
@@ -36,7 +36,7 @@ def unpacking(function: Callable[..., T]) -> Callable[..., T]:
             return function(params, *args, **kwargs)
         graph.require_known_jaxprs()
         whole = graph.Graph()
-        with layers.marking():
+        with marking.marking():
             weights = whole.add(unpack, jax.tree.map(whole.input, params))
         results, treedef = jax.tree.flatten(
             whole.add(lambda x: function(x, *args, **kwargs), weights)

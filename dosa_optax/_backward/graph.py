@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from dosa_optax._backward.tracing import Closed, T, Tree
-from dosa_optax._step.layers import Call, per_tensor_p
+from dosa_optax._core.marking import Call, per_tensor_p
 
 # The type of an array, of a `Ref` or of a token. JAX has no public class for all three.
 Aval = Any

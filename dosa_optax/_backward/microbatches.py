@@ -10,7 +10,7 @@ from jax.interpreters import ad
 from jax.typing import ArrayLike
 
 from dosa_optax._backward.tracing import Tree
-from dosa_optax._state.boxes import is_box
+from dosa_optax._core.boxes import is_box
 
 Arguments = tuple[tuple[Tree, ...], dict[str, Tree]]
 # The weight of one microbatch, from its arguments.

@@ -8,8 +8,6 @@ from typing import Any, NamedTuple, get_args
 import jax
 import optax
 
-from dosa_optax import _checks
-from dosa_optax._alias import dosa
 from dosa_optax._backward import accelerators, buffers, tracing
 from dosa_optax._backward.buffers import Buffer
 from dosa_optax._backward.explanation import Explanation, Row
@@ -18,8 +16,9 @@ from dosa_optax._backward.schedule import FROZEN, UNSCANNED, Placement
 from dosa_optax._backward.stacks import find_stacked
 from dosa_optax._backward.step import Step, run, value_and_step
 from dosa_optax._backward.tracing import LossFn, Tree
-from dosa_optax._inspect.tables import format_table
-from dosa_optax._state.budget import ADAMW_BYTES, format_bytes, parse_size
+from dosa_optax._core import checks
+from dosa_optax._core.sizes import ADAMW_BYTES, format_bytes, format_table, parse_size
+from dosa_optax._optimizer.alias import dosa
 from dosa_optax._weights.trees import unpacked_shapes
 
 # Any rate will do, since nothing runs.
@@ -150,7 +149,7 @@ def peak_memory(
       >>> peaks.dosa.weights, peaks.fits, peaks.dosa.total < peaks.adamw.total
       (262144, True, True)
     """
-    _checks.require_choice("accelerator", accelerator, (None, *get_args(accelerators.Target)))
+    checks.require_choice("accelerator", accelerator, (None, *get_args(accelerators.Target)))
     limit = None if memory is None else parse_size("memory", memory)
     if tx is not None and options:
         raise TypeError(

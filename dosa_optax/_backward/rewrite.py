@@ -20,8 +20,8 @@ from dosa_optax._backward.graph import Graph, Value
 from dosa_optax._backward.microbatches import Batch
 from dosa_optax._backward.schedule import Schedule, dependence, schedule
 from dosa_optax._backward.tracing import LossFn, Tree
-from dosa_optax._state.trees import named_leaves
-from dosa_optax._step import layers
+from dosa_optax._core import marking
+from dosa_optax._core.trees import named_leaves
 from dosa_optax._weights import rounding
 from dosa_optax._weights.tensor import is_packed
 from dosa_optax._weights.trees import codes_alone, has_packed, unpack
@@ -80,11 +80,11 @@ def rewritten(
     graph.require_known_jaxprs()
     whole = Graph()
     stored, state = old = jax.tree.map(whole.input, (params, state))
-    with layers.marking():
+    with marking.marking():
         params = whole.add(unpack, stored) if has_packed(stored) else stored
     each = {Value(jax.typeof(stack[0])): stack for stack in batch.stacks}
     grads, (loss, aux) = whole.add(functools.partial(recipe.gradients, batch), params, [*each])
-    with layers.marking():
+    with marking.marking():
         update = graph.trace(recipe.tx.update, grads, state, params)
     leaves, treedef = jax.tree.flatten(grads)
     used = _used_gradients(update, grads, state, params)
@@ -102,7 +102,7 @@ def rewritten(
     if clipping:
         new_state = whole.add(with_norm, new_state, clipping.norm)
     updates = _without_frozen(stored, updates)
-    with layers.marking():
+    with marking.marking():
         stepped = whole.add(recipe.apply, stored, updates, state, loss)
 
     flat = jax.tree.leaves

@@ -10,7 +10,7 @@ from dosa_optax._backward import slicing, tracing
 from dosa_optax._backward.backward_pass import Backward
 from dosa_optax._backward.graph import Graph, Scan, Value
 from dosa_optax._backward.tracing import LossFn, Tree
-from dosa_optax._options import Stacked
+from dosa_optax._layout.matrix import Stacked
 from dosa_optax._weights.trees import unpacked_shapes
 
 

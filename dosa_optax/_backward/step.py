@@ -8,14 +8,14 @@ import jax
 import optax
 from jax.typing import ArrayLike
 
-from dosa_optax import _checks
 from dosa_optax._backward import microbatches, tracing
 from dosa_optax._backward.explanation import Explanation
 from dosa_optax._backward.microbatches import Arguments, Weigh
 from dosa_optax._backward.rewrite import Recipe, rewritten
 from dosa_optax._backward.schedule import OTHER_AXIS, Schedule
 from dosa_optax._backward.tracing import LossFn, Tree
-from dosa_optax._state.layout import UNMARKED
+from dosa_optax._core import checks
+from dosa_optax._layout.tensors import UNMARKED
 from dosa_optax._weights.tensor import is_packed
 from dosa_optax._weights.trees import has_packed, unpack, unpacked_shapes
 
@@ -118,8 +118,8 @@ def value_and_step(
         raise TypeError("value_and_step takes the loss function, then the optimizer `tx`.")
     tracing.require_plain_optax("tx", tx)
     if max_norm is not None:
-        _checks.require_number("max_norm", max_norm, "(0, inf)")
-    _checks.require_integer("microbatches", microbatches, 1)
+        checks.require_number("max_norm", max_norm, "(0, inf)")
+    checks.require_integer("microbatches", microbatches, 1)
     argnums = _checked_argnums(batch_argnums)
     _check_weigh(weigh)
     if microbatches > 1 and (not argnums or weigh is None):

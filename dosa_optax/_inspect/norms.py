@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from dosa_optax._step.numerics import squares
+from dosa_optax._core.numerics import squares
 
 
 class NormsState(NamedTuple):

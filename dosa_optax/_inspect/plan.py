@@ -5,15 +5,14 @@ import inspect
 from typing import Any, NamedTuple
 
 import jax
+import optax
 
-from dosa_optax._alias import scale_by_dosa
-from dosa_optax._inspect.advice import optax_size, unmarked_stacks
-from dosa_optax._inspect.tables import format_table
-from dosa_optax._state.blueprint import total_bytes
-from dosa_optax._state.budget import ADAMW_BYTES, Budget, format_bytes
-from dosa_optax._state.hidden import hidden_tensors
-from dosa_optax._state.layout import Tensor
-from dosa_optax._states import Stages, find
+from dosa_optax._core.sizes import ADAMW_BYTES, Budget, format_bytes, format_table
+from dosa_optax._core.trees import Tree
+from dosa_optax._layout.blueprint import total_bytes
+from dosa_optax._layout.tensors import Tensor
+from dosa_optax._optimizer.alias import dosa
+from dosa_optax._optimizer.state import Stages, find
 from dosa_optax._weights.trees import unpacked_shapes
 
 
@@ -35,19 +34,19 @@ class Plan:
     Attributes:
       rows: one per tensor.
       total_bytes: all of the state.
-      budget_bytes: the budget for this model.
+      budget_bytes: the budget for this model, or None if there is no cap.
       floor_bytes: the state at `budget=0.0`, without pins.
       pool_bytes: the pages that promotion hands out.
       adamw_bytes: float32 AdamW's state.
-      momentum: the format of dense momentum, or None.
-      momentum_bytes: the compressed tensors' dense momentum, pinned or not.
+      momentum: the format of momentum, or None.
+      momentum_bytes: the compressed tensors' momentum, pinned or not.
       advice: remarks that follow the table.
       orthogonalized: the names of the tensors that `orthogonalize` selects.
     """
 
     rows: tuple[PlanRow, ...]
     total_bytes: int
-    budget_bytes: int
+    budget_bytes: int | None
     floor_bytes: int
     pool_bytes: int
     adamw_bytes: int
@@ -70,7 +69,7 @@ class Plan:
         tensors = sum(row.anchor_bytes + row.sketch_bytes for row in self.rows)
         totals = {
             "tensors": tensors,
-            f"{self.momentum or 'dense'} momentum": self.momentum_bytes,
+            f"{self.momentum or ''} momentum".strip(): self.momentum_bytes,
             "pool": self.pool_bytes,
             "probes and tables": self.total_bytes - tensors - self.momentum_bytes - self.pool_bytes,
             "total": self.total_bytes,
@@ -84,70 +83,108 @@ class Plan:
             *(
                 f"{name:<18}{format_bytes(size):>12}{size / max(self.adamw_bytes, 1):>9.2%}"
                 for name, size in totals.items()
+                if size is not None
             ),
         ]
-        if self.budget_bytes < min(self.floor_bytes, self.adamw_bytes):
+        if self.budget_bytes is not None and self.budget_bytes < min(
+            self.floor_bytes, self.adamw_bytes
+        ):
             lines.append("The budget is below the floor, so DOSA runs at the floor.")
         return "\n".join([*lines, *self.advice])
 
 
-def plan(params: Any, budget: str | float = "10%", **options: Any) -> Plan:
-    """Shows where a budget will go, without allocating anything.
+def plan(
+    params: Tree, budget: optax.GradientTransformation | str | float | None = None, **options: Any
+) -> Plan:
+    """Shows what an optimizer will keep, without allocating anything.
 
     Args:
       params: the parameters, or `jax.ShapeDtypeStruct`s of them.
-      budget: as in `scale_by_dosa`.
-      **options: any other argument of `scale_by_dosa`.
+      budget: your optimizer, in any wrappers. Or else the `budget` of a `dosa.dosa`.
+      **options: any other arguments of that `dosa.dosa`.
 
     Examples:
       >>> import dosa_optax as dosa, jax
-      >>> params = {"kernel": jax.ShapeDtypeStruct((768, 12, 64), "float32")}
+      >>> params = {"kernel": jax.ShapeDtypeStruct((12, 768, 64), "float32")}
       >>> dosa.plan(params, budget="1MiB").rows[0].storage
-      'factored 768x768'
+      'factored 12 of 768x64'
+      >>> dosa.plan(params, dosa.scale_by_dosa()).pool_bytes > 0
+      True
     """
-    if unknown := options.keys() - inspect.signature(scale_by_dosa).parameters.keys():
-        raise TypeError(f"`plan` takes the arguments of scale_by_dosa, not {sorted(unknown)}.")
     if not jax.tree.leaves(params):
         raise ValueError("`params` holds no parameters to plan for.")
+    if unknown := options.keys() - inspect.signature(dosa).parameters.keys():
+        raise TypeError(f"`plan` takes the arguments of dosa.dosa, not {sorted(unknown)}.")
+    if isinstance(budget, optax.GradientTransformation):
+        if options:
+            raise TypeError(f"`plan` takes an optimizer or {sorted(options)}, but not both.")
+        optimizer = budget
+    else:
+        optimizer = dosa(**{"learning_rate": 1.0} | options, budget=budget)
     params = unpacked_shapes(params)
+    found = find(jax.eval_shape(lambda shapes: optimizer.init(shapes), params))
 
-    def design(budget: str | float, **changes: Any) -> Stages:
-        init = scale_by_dosa(budget, **(options | changes)).init
-        return find(jax.eval_shape(lambda: init(params)))[0]
-
-    stages = design(budget)
-    layout = stages.anchor.blueprint.layout
-    tiles = {m.tensor.index: m.tiling.tiles for m in stages.select.blueprint.candidates.members}
-    hidden = hidden_tensors(options.get("orthogonalize"), layout, jax.tree.structure(params))
+    layouts = [stages.anchor.blueprint.layout for stages in found]
+    adamw = ADAMW_BYTES * sum(layout.parameters for layout in layouts)
+    caps, lasts = list(map(_cap, found)), [stages.blend.blueprint for stages in found]
+    formats = sorted({last.momentum for last in lasts if last.momentum and last.layout.unpinned})
     return Plan(
-        tuple(_plan_row(stages, tensor, tiles.get(tensor.index, 0)) for tensor in layout.tensors),
-        stages.nbytes,
-        Budget.parse(budget).bytes_for(layout.parameters),
-        design(0.0, pins=None, momentum=None, **_without_explicit_widths(options)).nbytes,
-        stages.pool_bytes,
-        ADAMW_BYTES * layout.parameters,
-        stages.blend.blueprint.momentum if layout.unpinned else None,
-        stages.momentum_bytes,
-        (*optax_size(params, ADAMW_BYTES * layout.parameters), *unmarked_stacks(layout)),
-        tuple(tensor.name for tensor in layout.tensors if tensor.index in hidden.indices),
+        tuple(row for stages in found for row in _rows(stages)),
+        sum(stages.nbytes for stages in found),
+        None if None in caps else sum(filter(None, caps)),
+        sum(map(_floor, found)),
+        sum(stages.pool_bytes for stages in found),
+        adamw,
+        " and ".join(formats) or None,
+        sum(stages.momentum_bytes for stages in found),
+        tuple(optax_size(params, adamw)),
+        tuple(last.layout.tensors[k].name for last in lasts for k in sorted(last.orthogonalized)),
     )
 
 
-def _without_explicit_widths(options: dict[str, Any]) -> dict[str, Any]:
-    return {} if isinstance(options.get("widths"), str) else {"widths": None}
+def optax_size(params: Tree, float32_bytes: int) -> list[str]:
+    """A remark if a share could mislead: Optax keeps both moments in the parameters' dtype."""
+    leaves = [leaf for leaf in jax.tree.leaves(params) if hasattr(leaf, "dtype")]
+    size = sum(2 * leaf.size * leaf.dtype.itemsize for leaf in leaves)
+    if not 0 < size < float32_bytes:
+        return []
+    return [f"That is AdamW in float32. For these dtypes, optax.adamw keeps {format_bytes(size)}."]
 
 
-def _plan_row(stages: Stages, tensor: Tensor, tiles: int) -> PlanRow:
-    anchor, sketch, matrix = stages.anchor.blueprint, stages.sketch.blueprint, tensor.matrix
-    slots = [anchor.tensor_slots(tensor)]
-    if tensor.why_exact:
-        storage = f"exact ({tensor.why_exact})"
-        slots.append(stages.blend.blueprint.tensor_slots(tensor))
-    else:
-        layers = (
-            f"{'x'.join(map(str, matrix.shape[: matrix.stacked]))} of " if matrix.stacked else ""
-        )
-        pins = f" (pinned {', '.join(tensor.pins)})" if tensor.pins else ""
-        storage = f"{anchor.kind(tensor).name} {layers}{matrix.rows}x{matrix.columns}{pins}"
-    sketches = total_bytes(sketch.tensor_slot(tensor)) * len(sketch.moments)
-    return PlanRow(tensor.name, tensor.own_shape, storage, total_bytes(slots), sketches, tiles)
+def _cap(stages: Stages) -> int | None:
+    blueprint = stages.anchor.blueprint
+    budget = dict(blueprint.made_with).get("budget", "None")
+    return None if budget == "None" else Budget.parse(budget).bytes_for(blueprint.layout.parameters)
+
+
+def _floor(stages: Stages) -> int:
+    def unpinned(tensor: Tensor) -> Tensor:
+        why_exact = None if tensor.why_exact == "pinned" else tensor.why_exact
+        return dataclasses.replace(tensor, pins=(), why_exact=why_exact)
+
+    first, last = stages.anchor.blueprint, stages.blend.blueprint
+    layout = dataclasses.replace(first.layout, tensors=tuple(map(unpinned, first.layout.tensors)))
+    last = dataclasses.replace(last, layout=layout, momentum=None, rule=None)
+    return dataclasses.replace(first, layout=layout).nbytes + last.nbytes
+
+
+def _rows(stages: Stages) -> list[PlanRow]:
+    first, sketch = stages.anchor.blueprint, stages.sketch.blueprint if stages.sketch else None
+    members = stages.select.blueprint.candidates.members if stages.select else ()
+    tiles = {member.tensor.index: member.tiling.tiles for member in members}
+
+    def row(tensor: Tensor) -> PlanRow:
+        slots, matrix = [first.tensor_slots(tensor)], tensor.matrix
+        if tensor.why_exact:
+            storage = f"exact ({tensor.why_exact})"
+            slots.append(stages.blend.blueprint.tensor_slots(tensor))
+        else:
+            stack = "x".join(str(tensor.shape[a]) for a in matrix.stack_axes(len(tensor.shape)))
+            storage = first.anchors[tensor.index].name + (f" {stack} of" if stack else "")
+            storage += f" {matrix.rows}x{matrix.columns}"
+            storage += f" (pinned {', '.join(tensor.pins)})" if tensor.pins else ""
+        sketches = total_bytes(sketch.tensor_slot(tensor)) * len(sketch.moments) if sketch else 0
+        sizes = total_bytes(slots), sketches, tiles.get(tensor.index, 0)
+        return PlanRow(tensor.name, tensor.own_shape, storage, *sizes)
+
+    return list(map(row, first.layout.tensors))

@@ -2,34 +2,36 @@
 
 import collections
 import re
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dosa_optax._inspect.advice import optax_size, unmarked_stacks
+from dosa_optax._core.sizes import ADAMW_BYTES, format_bytes, format_table
+from dosa_optax._core.trees import Tree, named_leaves
 from dosa_optax._inspect.norms import recorded_norms
-from dosa_optax._inspect.tables import format_table
-from dosa_optax._pool.tiers import MOMENTUM, TIERS, V
-from dosa_optax._state.budget import ADAMW_BYTES, format_bytes
-from dosa_optax._state.trees import named_leaves
-from dosa_optax._states import Stages, find
+from dosa_optax._inspect.plan import optax_size
+from dosa_optax._moments.momentum import FORMATS
+from dosa_optax._optimizer.state import Stages, find
+from dosa_optax._pool.promotion import TIERS
+from dosa_optax._pool.state import SelectState
 from dosa_optax._weights.trees import unpacked_shapes
 
 _SCREENFUL = 24
 
 
-def metrics(state: Any) -> dict[str, jax.Array]:
+def metrics(state: Tree) -> dict[str, jax.Array]:
     """Scalars for a logger. It works under `jit`, and sums over every DOSA state in `state`.
 
     A state with leading axes, from `vmap` or `pmap`, gives values with those axes.
 
     Returns:
-      `step`; `state_bytes` and `share_of_adamw`, of which `momentum_bytes` are dense momentum and
+      `step`; `state_bytes` and `share_of_adamw`, of which `momentum_bytes` are momentum and
       `pool_bytes` the pool; `pages` and `pages_used`; `promotions`, `evictions` and `rounds` so
       far; `v_share` and `momentum_share`, the parts of the model that have an exact `v` and any
-      momentum, and `pooled_momentum_share`, the part that has it from the pool; `not_finite`,
+      momentum; `not_finite`,
       the gradient elements that counted as zero, and `finite`, True while there were none;
       `unclipped_norm`, the gradient's global norm before `value_and_step`'s `max_norm`, or 0
       without one; `grad_norm` and `update_norm` under `with_norms`; and the mean `alpha` if a
@@ -49,29 +51,25 @@ def _metrics(found: list[Stages]) -> dict[str, jax.Array]:
         return jax.vmap(_metrics)(found)
     layouts = [stages.anchor.blueprint.layout for stages in found]
     parameters = float(max(sum(layout.parameters for layout in layouts), 1))
-    selects = [s.select for s in found if s.select is not None and s.select.pool is not None]
+    selects = [s.select for s in found if s.select]
     records = [_on_device(select.record) for select in selects]
     not_finite = sum(_on_device(stages.anchor.not_finite) for stages in found)
 
-    def count(parts: Any) -> jax.Array:
+    def count(parts: Iterable[jax.Array | int]) -> jax.Array:
         return sum(parts, jnp.int32(0))
 
-    def pooled(moment: int, among: list[Any]) -> jax.Array:
-        def elements(select: Any) -> jax.Array:
-            candidates = select.blueprint.candidates
-            shares = candidates.layer_shares(_on_device(select.ledger.planes)[:, moment] > 0)
-            return jnp.sum(shares * candidates.layer_sizes)
+    def held(select: SelectState) -> jax.Array:
+        return _on_device(select.ledger.pages) > 0
 
-        return sum(map(elements, among), jnp.float32(0))
+    def promoted(select: SelectState) -> jax.Array:
+        candidates = select.blueprint.candidates
+        return jnp.sum(candidates.layer_shares(held(select)) * candidates.layer_sizes)
 
-    tensors = [tensor for layout in layouts for tensor in layout.tensors]
-    dense_v = float(sum(t.size for t in tensors if t.why_exact or "v" in t.pins))
-    dense_momentum = float(sum(t.size for t in tensors if t.why_exact)) + sum(
-        float(np.prod(dense.matrix.shape, dtype=float))
-        for stages in found
-        for dense in (stages.blend.blueprint.dense.values() if stages.blend else ())
-    )
-    without_dense = [select for select in selects if not select.blueprint.momentum]
+    tensors = [
+        (t, s.blend.blueprint.momenta) for s in found for t in s.blend.blueprint.layout.tensors
+    ]
+    with_v = jnp.float32(sum(t.size for t, _ in tensors if t.why_exact or "v" in t.pins))
+    with_momentum = sum(t.size for t, momenta in tensors if t.why_exact or t.index in momenta)
     size = sum(stages.nbytes for stages in found)
     values = {
         "step": _on_device(found[0].anchor.count),
@@ -80,26 +78,25 @@ def _metrics(found: list[Stages]) -> dict[str, jax.Array]:
         "momentum_bytes": jnp.float32(sum(stages.momentum_bytes for stages in found)),
         "pool_bytes": jnp.float32(sum(stages.pool_bytes for stages in found)),
         "pages": count(select.blueprint.pages for select in selects),
-        "pages_used": count(_on_device(s.ledger.planes).sum(dtype=jnp.int32) for s in selects),
+        "pages_used": count(held(select).sum(dtype=jnp.int32) for select in selects),
         "promotions": count(record.promotions for record in records),
         "evictions": count(record.evictions for record in records),
         "rounds": count(record.rounds for record in records),
-        "v_share": (dense_v + pooled(V, selects)) / parameters,
-        "momentum_share": (dense_momentum + pooled(MOMENTUM, without_dense)) / parameters,
-        "pooled_momentum_share": pooled(MOMENTUM, selects) / parameters,
+        "v_share": sum(map(promoted, selects), with_v) / parameters,
+        "momentum_share": jnp.float32(with_momentum / parameters),
         "not_finite": not_finite,
         "finite": not_finite == 0,
         "unclipped_norm": _on_device(found[0].anchor.norm),
     }
-    if alphas := [s.blend.alpha for s in found if s.blend and s.blend.alpha is not None]:
+    if alphas := [stages.blend.rule.alpha for stages in found if stages.blend.rule]:
         values["alpha"] = jnp.concatenate(_on_device(alphas)).mean()
     return values
 
 
-def _on_device(small: Any) -> Any:
+def _on_device(small: Tree) -> Tree:
     """JAX does no arithmetic on a state that was offloaded to the host."""
 
-    def fetch(x: Any) -> Any:
+    def fetch(x: jax.Array) -> jax.Array:
         if jax.typeof(x).memory_space != jax.memory.Space.Host:
             return x
         if isinstance(x, jax.core.Tracer):
@@ -111,15 +108,15 @@ def _on_device(small: Any) -> Any:
 
 
 class Holding(NamedTuple):
-    """One candidate at one tier.
+    """One candidate, or one pin.
 
     Attributes:
       candidate: a tensor, a layer of a stack, or your own label.
-      tier: `"v16"`, `"v"`, or a momentum format.
+      tier: `"v16"`, `"v"`, or a pinned momentum format.
       held: the share of the candidate that has this tier; 0 if none does.
       nbytes: the bytes that this takes.
       score: the gain of the whole candidate in the latest round, between `lower` and `upper`.
-        For a wider format it is the gain over the narrower one. NaN if pinned.
+        NaN if pinned.
       certified: whether Eq. 4 separated it from every rival when it was promoted. None unless
         `radius="paper"`.
     """
@@ -135,7 +132,7 @@ class Holding(NamedTuple):
 
 
 class Report(str):
-    """The text of a report. `rows` has every candidate and tier as data, promoted or not."""
+    """The text of a report. `rows` has every candidate as data, promoted or not."""
 
     rows: tuple[Holding, ...]
 
@@ -143,7 +140,7 @@ class Report(str):
         return str(self)
 
 
-def report(state: Any, params: Any = None, *, full: bool = False) -> Report:
+def report(state: Tree, params: Tree = None, *, full: bool = False) -> Report:
     """A table of what is promoted, with scores and radii. Call it outside `jit`.
 
     Args:
@@ -156,7 +153,7 @@ def report(state: Any, params: Any = None, *, full: bool = False) -> Report:
       >>> import dosa_optax as dosa, jax.numpy as jnp
       >>> params = {"w": jnp.ones((256, 256))}
       >>> print(dosa.report(dosa.dosa(1e-3, budget=0.0).init(params), params))
-      DOSA at step 0: 2.0 KiB of state, 0.4% of AdamW's 512.0 KiB.
+      DOSA at step 0: 2.2 KiB of state, 0.4% of AdamW's 512.0 KiB.
       Exact: 0 tensors. Compressed: 1. There is no pool.
     """
     found, params = find(state), unpacked_shapes(params)
@@ -173,11 +170,11 @@ def report(state: Any, params: Any = None, *, full: bool = False) -> Report:
     ]
     if (others := len(named_leaves(params)) - sum(len(x.tensors) for x in layouts)) > 0:
         lines[-1] += f" Not handled by DOSA: {others}."
-    lines += [*optax_size(params, adamw), *(x for each in layouts for x in unmarked_stacks(each))]
-    formats = {s.blend.blueprint.momentum for s in found if s.momentum_bytes} - {None}
+    lines += optax_size(params, adamw)
+    formats = set(filter(None, (s.blend.blueprint.momentum for s in found if s.momentum_bytes)))
     if formats:
         size = format_bytes(sum(stages.momentum_bytes for stages in found))
-        lines.append(f"Dense momentum: {' and '.join(sorted(formats))}, {size}.")
+        lines.append(f"Momentum: {' and '.join(sorted(formats))}, {size}.")
     if values["pages"]:
         lines.append(
             f"Pool: {values['pages_used']} of {values['pages']} pages in use after "
@@ -186,8 +183,6 @@ def report(state: Any, params: Any = None, *, full: bool = False) -> Report:
         )
     elif compressed:
         lines[-1] += " There is no pool."
-        if any(_declined_a_pool(stages) for stages in found):
-            lines.append("To turn selection on, name a `budget` and leave `promotion` out.")
     if rows:
         lines.append(_promoted_table(rows, full))
     if not values["finite"]:
@@ -199,45 +194,33 @@ def report(state: Any, params: Any = None, *, full: bool = False) -> Report:
     return text
 
 
-def _declined_a_pool(stages: Stages) -> bool:
-    offered = stages.select is None or stages.select.blueprint.labels
-    return bool(stages.anchor.blueprint.layout.unpinned) and not offered
-
-
 def describe(tier: str) -> str:
-    return f"{tier} momentum" if TIERS[tier].moment == MOMENTUM else f"exact {tier}"
+    return f"exact {tier}" if tier in TIERS else f"{tier} momentum"
 
 
 def _holdings(stages: Stages) -> list[Holding]:
-    if stages.select is None or stages.select.pool is None:
+    if stages.select is None:
         return []
     blueprint = stages.select.blueprint
-    candidates, ladder = blueprint.candidates, blueprint.ladder
-    planes, record = jax.device_get((stages.select.ledger.planes, stages.select.record))
-    at_tier = planes[:, ladder.moment] == ladder.reach[None]
-    tiles = np.add.reduceat(at_tier, candidates.layer_edges[:-1], dtype=int)
-    rows = []
+    pages, record = jax.device_get((stages.select.ledger.pages, stages.select.record))
+    candidates, rows = blueprint.candidates, []
+    tiles = np.add.reduceat(pages > 0, candidates.layer_edges[:-1], dtype=int)
     for index, (name, layers, _) in enumerate(candidates.groups):
-        certified = bool(record.separated[index]) if blueprint.scoring.radius == "paper" else None
-        for column, tier in enumerate(blueprint.tiers):
-            count = int(tiles[layers, column].sum())
-            if not count and tier not in blueprint.in_use(blueprint.rules):
-                continue
-            share = count / int(candidates.layer_tiles[layers].sum())
-            size = count * int(ladder.reach[column]) * blueprint.page_bytes
-            score, lower, upper = (float(bound[index, column]) for bound in record.bounds)
-            rows.append(Holding(name, tier.name, share, size, score, lower, upper, certified))
+        count = int(tiles[layers].sum())
+        held = count / int(candidates.layer_tiles[layers].sum()), count * blueprint.page_bytes
+        score, lower, upper = (float(bound[index]) for bound in record.bounds)
+        certified = bool(record.separated[index]) if blueprint.score.certifies else None
+        rows.append(Holding(name, blueprint.tier, *held, score, lower, upper, certified))
     return rows
 
 
 def _pinned(stages: Stages) -> list[Holding]:
+    nbytes = TIERS | {name: each.bits // 8 for name, each in FORMATS.items()}
     return [
-        Holding(
-            tensor.name, pin, 1.0, tensor.size * TIERS[pin].nbytes, np.nan, np.nan, np.nan, None
-        )
+        Holding(tensor.name, pin, 1.0, tensor.size * nbytes[pin], np.nan, np.nan, np.nan, None)
         for tensor in stages.anchor.blueprint.layout.compressed
         for pin in tensor.pins
-        if pin in TIERS
+        if pin in nbytes
     ]
 
 

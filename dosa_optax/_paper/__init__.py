@@ -1,1 +1,1 @@
-"""The paper's sketches, blend, widths, one-step score and certificate."""
+"""The paper's one-step score, its certificate, and its other uses of the lower bound."""

@@ -3,16 +3,17 @@
 import functools
 import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from dosa_optax._checks import require_integer
-from dosa_optax._paper import sketch
-from dosa_optax._state.budget import Budget, spell_bytes
-from dosa_optax._state.layout import Hints
-from dosa_optax._step.numerics import mix, ratio, saturate
+from dosa_optax._core.checks import require_integer
+from dosa_optax._core.numerics import mix, ratio, saturate
+from dosa_optax._core.sizes import Budget, spell_bytes
+from dosa_optax._core.trees import Tree
+from dosa_optax._layout.tensors import Hints
+from dosa_optax._sketch import count_sketch
 
 _SKETCH_WIDTH = 512
 _MOST_SPARE = 4
@@ -26,7 +27,7 @@ class _Tracker(NamedTuple):
     sketch: jax.Array
 
 
-def calibrate(gradients: Iterable[Any], budget: str | float = "10%", *, width: int = 1024) -> Any:
+def calibrate(gradients: Iterable[Tree], budget: str | float = "10%", *, width: int = 1024) -> Tree:
     """Each tensor's tail mass `tau(width)` of `v`, for `Sketch(tail_masses=...)`.
 
     No dense `v` is formed. Each tensor keeps a table of its largest entries and a small sketch,
@@ -89,7 +90,7 @@ def _track(tracker: _Tracker, grad: jax.Array, weight: float) -> _Tracker:
     square = jnp.square(saturate(grad)).ravel()
     estimate = (weight * square).at[tracker.positions].add((1 - weight) * tracker.values)
     values, positions = jax.lax.top_k(estimate, len(tracker.values))
-    sketched = sketch.encode(square, _SKETCH_WIDTH, 0, "scatter")
+    sketched = count_sketch.encode(square, _SKETCH_WIDTH, 0)
     return _Tracker(positions, values, mix(tracker.sketch, sketched, weight))
 
 
@@ -97,7 +98,7 @@ def _track(tracker: _Tracker, grad: jax.Array, weight: float) -> _Tracker:
 def _tail_mass(tracker: _Tracker, size: int, width: int) -> jax.Array:
     unit = tracker.values[0]
     top = jnp.zeros(size, jnp.float32).at[tracker.positions[:width]].set(tracker.values[:width])
-    rest = tracker.sketch - sketch.encode(top, _SKETCH_WIDTH, 0, "scatter")
+    rest = tracker.sketch - count_sketch.encode(top, _SKETCH_WIDTH, 0)
     tail, head = (jnp.sum(ratio(x, unit) ** 2) for x in (rest, tracker.values[:width]))
     # Rounding in the sketch leaves a residue even when the table holds everything.
     return jnp.where(tail < 1e-10 * head, 0.0, ratio(tail, tail + head))

@@ -1,24 +1,25 @@
 """The other candidate sets of section 2.2, on the same lower confidence bound."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from dosa_optax._checks import require_integer, require_number, require_static
-from dosa_optax._pool import lcb, scores
-from dosa_optax._pool.evidence import Series
-from dosa_optax._step.numerics import ratio, saturate
-from dosa_optax._step.rule import clipping_factor
+from dosa_optax._core.checks import require_integer, require_number, require_static
+from dosa_optax._core.numerics import ratio, saturate
+from dosa_optax._core.trees import Tree
+from dosa_optax._moments.direction import clipping_factor
+from dosa_optax._paper import descent
+from dosa_optax._pool.evidence import Series, reconsider
 
 _PROBES = 1024
 _DECAY = 0.98
 
 # (gradients, inner state, parameters, extra arguments) -> (each candidate's step, inner state)
-Propose = Callable[[Any, Any, Any, dict[str, Any]], tuple[list[Any], Any]]
+Propose = Callable[[Tree, Tree, Tree, dict[str, object]], tuple[list[Tree], Tree]]
 
 
 class ChoiceState(NamedTuple):
@@ -29,7 +30,7 @@ class ChoiceState(NamedTuple):
     series: Series
     grad: jax.Array
     steps: jax.Array
-    inner: Any
+    inner: Tree
 
 
 def choose_step_size(
@@ -63,7 +64,7 @@ def choose_step_size(
     """
     _check_candidates("scales", scales)
 
-    def variants(step: Any) -> list[Any]:
+    def variants(step: Tree) -> list[Tree]:
         return [optax.tree.scale(scale, step) for scale in scales]
 
     return _vary(optimizer, variants, len(scales), interval, confidence)
@@ -90,7 +91,7 @@ def choose_clipping(
         factor = clipping_factor(jnp.mean(saturate(step) ** 2), threshold)
         return (step * factor).astype(step.dtype)
 
-    def variants(step: Any) -> list[Any]:
+    def variants(step: Tree) -> list[Tree]:
         return [jax.tree.map(lambda x, t=limit: clip(x, t), step) for limit in thresholds]
 
     return _vary(optimizer, variants, len(thresholds), interval, confidence)
@@ -114,11 +115,11 @@ def choose_rule(
         raise ValueError("`optimizers` must list at least two optimizers to choose from.")
     rules = [optax.with_extra_args_support(optimizer) for optimizer in optimizers]
 
-    def propose(grads: Any, states: Any, params: Any, extra: dict[str, Any]) -> Any:
+    def propose(grads: Tree, states: Tree, params: Tree, extra: dict[str, object]) -> Tree:
         results = [r.update(grads, s, params, **extra) for r, s in zip(rules, states, strict=True)]
         return [step for step, _ in results], tuple(state for _, state in results)
 
-    def init(params: Any) -> Any:
+    def init(params: Tree) -> Tree:
         return tuple(rule.init(params) for rule in rules)
 
     return _choose(init, propose, len(rules), interval, confidence)
@@ -134,14 +135,14 @@ def _check_candidates(name: str, values: Sequence[float]) -> None:
 
 def _vary(
     optimizer: optax.GradientTransformation,
-    variants: Callable[[Any], list[Any]],
+    variants: Callable[[Tree], list[Tree]],
     count: int,
     interval: int,
     confidence: float,
 ) -> optax.GradientTransformationExtraArgs:
     inner = optax.with_extra_args_support(optimizer)
 
-    def propose(grads: Any, state: Any, params: Any, extra: dict[str, Any]) -> Any:
+    def propose(grads: Tree, state: Tree, params: Tree, extra: dict[str, object]) -> Tree:
         step, state = inner.update(grads, state, params, **extra)
         return variants(step), state
 
@@ -159,24 +160,24 @@ def _choose(
     require_static("confidence", confidence)
     require_number("confidence", confidence, "(0, 1)")
 
-    def init(params: Any) -> ChoiceState:
+    def init(params: Tree) -> ChoiceState:
         probes = sum(min(jnp.size(leaf), _PROBES) for leaf in jax.tree.leaves(params))
         shapes = [(), *[(count,)] * 4, (probes,), (count, probes)]
         *series, grad, steps = (jnp.zeros(shape, jnp.float32) for shape in shapes)
         counter, choice = (jnp.zeros((), jnp.int32) for _ in range(2))
         return ChoiceState(counter, choice, Series(*series), grad, steps, init_inner(params))
 
-    def update(grads: Any, state: ChoiceState, params: Any = None, **extra: Any) -> Any:
+    def update(grads: Tree, state: ChoiceState, params: Tree = None, **extra: object) -> Tree:
         grad, taken = _sample(grads), state.steps[state.choice]
-        smoothness = scores.secant_smoothness(*map(jnp.linalg.norm, (grad - state.grad, taken)))
+        smoothness = descent.secant_smoothness(*map(jnp.linalg.norm, (grad - state.grad, taken)))
         directions = state.steps - taken[None]
-        gains = scores.descent_after_step(directions @ grad, jnp.sum(directions**2, 1), smoothness)
+        gains = descent.descent_after_step(directions @ grad, jnp.sum(directions**2, 1), smoothness)
         # Gains shrink as training converges, and that trend would pass for noise.
         gains = ratio(gains, jnp.linalg.norm(state.grad) * jnp.linalg.norm(taken))
         series = optax.tree.where(state.count > 0, state.series.add(gains, _DECAY), state.series)
         step_count = optax.safe_increment(state.count)
         due = step_count % interval == 0
-        choice, series = lcb.reconsider(series, state.choice, due, _DECAY, confidence)
+        choice, series = reconsider(series, state.choice, due, _DECAY, confidence)
 
         steps, inner = propose(grads, state.inner, params, extra)
         steps = [optax.tree.cast_like(step, grads) for step in steps]
@@ -187,7 +188,7 @@ def _choose(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _sample(tree: Any) -> jax.Array:
+def _sample(tree: Tree) -> jax.Array:
     """Fixed coordinates of each leaf, scaled so that inner products estimate the whole tree's."""
     parts = [jnp.zeros(0, jnp.float32)]
     for leaf in map(jnp.atleast_1d, jax.tree.leaves(tree)):

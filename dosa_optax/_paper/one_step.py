@@ -4,21 +4,21 @@ Steps are unscaled, so the secant measures `rate * beta` and every score is Eq. 
 All vectors live at the probes; the error of scaling their sums up enters the radius.
 """
 
+import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from dosa_optax._paper import radii
-from dosa_optax._paper.blend import blend
-from dosa_optax._pool import evidence, scores
-from dosa_optax._pool.evidence import Series
-from dosa_optax._pool.lcb import Bounds
-from dosa_optax._pool.rules import Scoring
-from dosa_optax._pool.sampling import Sampler
-from dosa_optax._state.blueprint import Slot
-from dosa_optax._step.numerics import Hyperparameters, mix, newest_weight, ratio
+from dosa_optax._core.numerics import mix, newest_weight, ratio
+from dosa_optax._layout.blueprint import Slot
+from dosa_optax._paper import descent, radii
+from dosa_optax._pool import evidence
+from dosa_optax._pool.candidates import Candidates
+from dosa_optax._pool.evidence import Bounds, Series
+from dosa_optax._pool.scores import Measured, Score, Seen
+from dosa_optax._sketch.blend import blend
 
 _DECAY = 0.98
 
@@ -26,9 +26,9 @@ _DECAY = 0.98
 class Batches(NamedTuple):
     """Welford's running mean and sum of squared deviations of the scoring gradients."""
 
-    count: Any
-    mean: Any
-    deviations: Any
+    count: jax.Array  # type: ignore[assignment]
+    mean: jax.Array
+    deviations: jax.Array
 
     def add(self, grad: jax.Array) -> "Batches":
         count = self.count + 1
@@ -48,48 +48,76 @@ class OneStepProbes(NamedTuple):
       gain: the running mean of each probe's term of Eq. 1, and `series` that of their sums.
     """
 
-    m: Any
-    v: Any
-    direction: Any
-    true_direction: Any
-    step: Any
-    previous: Any
-    previous_batches: Any
-    displacement: Any
-    gain: Any
-    series: Any
-    batches: Any
+    m: jax.Array
+    v: jax.Array
+    direction: jax.Array
+    true_direction: jax.Array | None
+    step: jax.Array
+    previous: jax.Array
+    previous_batches: jax.Array
+    displacement: jax.Array
+    gain: jax.Array | None
+    series: Series | None
+    batches: Batches | None
 
 
-def slots(layers: int, probes: int, groups: int, rules: Scoring) -> OneStepProbes:
-    probe, scalar, per_group = Slot((layers, probes)), Slot(()), Slot((groups,))
-    averaged = rules.gradients == "next" and rules.radius == "empirical"
-    return OneStepProbes(
-        m=probe,
-        v=probe,
-        direction=probe,
-        true_direction=probe if rules.directions == "sketch" else None,
-        step=probe,
-        previous=probe,
-        previous_batches=scalar,
-        displacement=probe,
-        gain=probe if averaged else None,
-        series=Series._make([scalar, *[per_group] * 4]) if averaged else None,
-        batches=Batches(scalar, probe, probe) if rules.gradients == "batches" else None,
-    )
+@dataclasses.dataclass(frozen=True)
+class OneStep(Score):
+    """`radius` is the optimizer's, and the other two are `Promotion`'s."""
+
+    radius: str
+    directions: str
+    gradients: str
+
+    usual_tier = "v"
+    probe_share = 1 / 20
+
+    @property
+    def reads_sketches(self) -> bool:
+        return self.directions == "sketch"
+
+    @property
+    def certifies(self) -> bool:
+        return self.radius == "paper"
+
+    def describe(self) -> list[str]:
+        return ["one_step", self.radius, self.directions, self.gradients]
+
+    def slots(self, candidates: Candidates) -> OneStepProbes:
+        probe, scalar = Slot((len(candidates.layer_shapes), candidates.probes)), Slot(())
+        averaged = self.gradients == "next" and self.radius == "empirical"
+        series = Series._make([scalar, *[Slot((len(candidates.groups),))] * 4])
+        others = {
+            "true_direction": probe if self.reads_sketches else None,
+            "previous_batches": scalar,
+            "gain": probe if averaged else None,
+            "series": series if averaged else None,
+            "batches": Batches._make([scalar, probe, probe])
+            if self.gradients == "batches"
+            else None,
+        }
+        return OneStepProbes._make(others.get(field, probe) for field in OneStepProbes._fields)
+
+    def measure(self, probes: OneStepProbes, seen: Seen) -> Measured:
+        """On the batches passed to `observe`, or else on this step's gradient as a batch of one."""
+        fresh = probes.batches or Batches(jnp.float32(1), seen.grad, jnp.zeros_like(seen.grad))
+        scored = _accumulate(probes, seen, fresh)
+        due = (fresh.count > 0 if probes.batches else seen.due) & (probes.previous_batches > 0)
+        assess = _certify if self.certifies else _assess
+        return Measured(_freeze(scored, seen, fresh), due, lambda: assess(scored, seen, fresh))
+
+    def recall(self, probes: OneStepProbes, v: jax.Array, seen: Seen) -> Measured:
+        """Eq. 1 needs fresh gradients, so its first round comes later."""
+        nothing = jnp.zeros(len(seen.candidates.groups), jnp.float32)
+        return Measured(probes._replace(v=v), False, lambda: Bounds.around(nothing, 0.0))
 
 
-def scoring_gradient(probes: OneStepProbes, grad: jax.Array) -> Batches:
-    """The batches passed to `observe`, or else this step's gradient as a batch of one."""
-    return probes.batches or Batches(jnp.float32(1), grad, jnp.zeros_like(grad))
-
-
-def accumulate(probes: OneStepProbes, sampler: Sampler, fresh: Batches) -> OneStepProbes:
+def _accumulate(probes: OneStepProbes, seen: Seen, fresh: Batches) -> OneStepProbes:
     """Adds this step's score to the running means, if the radius needs them."""
-    if probes.series is None:
+    if probes.series is None or probes.gain is None:
         return probes
-    terms = _terms(probes, sampler, fresh)
-    series = probes.series.add(sampler.fold_sums(terms)[0].sum(axis=-1), _DECAY)
+    terms = _terms(probes, seen, fresh)
+    series = probes.series.add(seen.candidates.fold_sums(terms)[0].sum(axis=-1), _DECAY)
     counted = (probes.previous_batches > 0) & (series.count > probes.series.count)
     gain = mix(probes.gain, terms, newest_weight(_DECAY, series.count))
     new, old = (gain, series), (probes.gain, probes.series)
@@ -97,35 +125,36 @@ def accumulate(probes: OneStepProbes, sampler: Sampler, fresh: Batches) -> OneSt
     return probes._replace(gain=gain, series=series)
 
 
-def assess(probes: OneStepProbes, sampler: Sampler, fresh: Batches) -> Bounds:
-    """`[groups, 1]` bounds on the predicted descent of exact `v`."""
-    rules = sampler.rules
-    if rules.radius == "paper":
-        score, sampling_error = _estimate(sampler, _terms(probes, sampler, fresh))
-        radius = _paper_radius(probes, sampler, fresh, sampling_error)
-        return Bounds.around(score[:, None], radius[:, None])
-    if probes.series is None:
-        terms, noise = _on_batches(probes, sampler, fresh)
+def _certify(probes: OneStepProbes, seen: Seen, fresh: Batches) -> Bounds:
+    """Bounds on the predicted descent of exact `v`, by Eq. 4."""
+    score, sampling_error = _estimate(seen, _terms(probes, seen, fresh))
+    return Bounds.around(score, _paper_radius(probes, seen, fresh, sampling_error))
+
+
+def _assess(probes: OneStepProbes, seen: Seen, fresh: Batches) -> Bounds:
+    """The same, with an empirical radius."""
+    promotion = seen.promotion
+    if probes.series is None or probes.gain is None:
+        terms, noise = _on_batches(probes, seen, fresh)
     else:
-        terms, noise = probes.gain, probes.series.radius(_DECAY, rules.confidence)
-    score, sampling_error = _estimate(sampler, terms)
-    radius = jnp.hypot(evidence.critical_value(rules.confidence) * sampling_error, noise)
-    tail = evidence.unseen_tail(sampler.fold_sums(terms)[0]) * sampler.candidates.unsampled
+        terms, noise = probes.gain, probes.series.radius(_DECAY, promotion.confidence)
+    score, sampling_error = _estimate(seen, terms)
+    radius = jnp.hypot(evidence.critical_value(promotion.confidence) * sampling_error, noise)
+    tail = evidence.unseen_tail(seen.candidates.fold_sums(terms)[0]) * seen.candidates.unsampled
     lower, upper = score - radius + jnp.minimum(tail, 0), score + radius + jnp.maximum(tail, 0)
-    return Bounds(score[:, None], lower[:, None], upper[:, None])
+    return Bounds(score, lower, upper)
 
 
-def freeze(
-    probes: OneStepProbes,
-    fresh: Batches,
-    grad: jax.Array,
-    anchor_root: jax.Array,
-    decoded: list[jax.Array],
-    has_v: jax.Array,
-    hyper: Hyperparameters,
-    count: jax.Array,
-) -> OneStepProbes:
+def _freeze(probes: OneStepProbes, seen: Seen, fresh: Batches) -> OneStepProbes:
     """Algorithm 1, lines 10 and 1-4: updates the moments, then fixes the next directions."""
+    grad, anchor_root, decoded, hyper, count = (
+        seen.grad,
+        seen.root,
+        seen.decoded,
+        seen.hyper,
+        seen.count,
+    )
+    has_v = seen.candidates.layer_shares(seen.held) > 0.5
     m = mix(probes.m, grad, newest_weight(hyper.b1, count))
     v = mix(probes.v, grad * grad, newest_weight(hyper.b2, count))
     anchor = hyper.denominator(anchor_root)
@@ -153,29 +182,27 @@ def freeze(
     )
 
 
-def _estimate(sampler: Sampler, terms: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _estimate(seen: Seen, terms: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Each group's sum, and its standard error."""
-    total, error = evidence.jackknife(lambda sums: sums, sampler.fold_sums(terms)[0])
-    return total, error * sampler.candidates.unsampled
+    total, error = evidence.jackknife(lambda sums: sums, seen.candidates.fold_sums(terms)[0])
+    return total, error * seen.candidates.unsampled
 
 
-def _norm(sampler: Sampler, x: jax.Array, z: float = 0.0) -> jax.Array:
+def _norm(seen: Seen, x: jax.Array, z: float = 0.0) -> jax.Array:
     """The norm over all groups, moved by `z` standard errors."""
     unit = jnp.max(jnp.abs(x))
-    total, error = _estimate(sampler, ratio(x, unit) ** 2)
+    total, error = _estimate(seen, ratio(x, unit) ** 2)
     return unit * jnp.sqrt(jnp.maximum(total.sum() + z * jnp.linalg.norm(error), 0.0))
 
 
-def _smoothness(
-    probes: OneStepProbes, sampler: Sampler, fresh: Batches, z: float = 0.0
-) -> jax.Array:
-    change = _norm(sampler, fresh.mean - probes.previous, z)
-    return scores.secant_smoothness(change, _norm(sampler, probes.displacement, -z))
+def _smoothness(probes: OneStepProbes, seen: Seen, fresh: Batches, z: float = 0.0) -> jax.Array:
+    change = _norm(seen, fresh.mean - probes.previous, z)
+    return descent.secant_smoothness(change, _norm(seen, probes.displacement, -z))
 
 
-def _terms(probes: OneStepProbes, sampler: Sampler, fresh: Batches) -> jax.Array:
-    d, smoothness = probes.direction, _smoothness(probes, sampler, fresh)
-    return scores.descent_from_products(fresh.mean * d, probes.step * d, d * d, smoothness)
+def _terms(probes: OneStepProbes, seen: Seen, fresh: Batches) -> jax.Array:
+    d, smoothness = probes.direction, _smoothness(probes, seen, fresh)
+    return descent.descent_from_products(fresh.mean * d, probes.step * d, d * d, smoothness)
 
 
 def _noise_variance(probes: OneStepProbes, fresh: Batches) -> jax.Array:
@@ -184,58 +211,56 @@ def _noise_variance(probes: OneStepProbes, fresh: Batches) -> jax.Array:
     return jnp.where(fresh.count > 1, ratio(fresh.deviations, fresh.count - 1), change)
 
 
-def _on_batches(
-    probes: OneStepProbes, sampler: Sampler, fresh: Batches
-) -> tuple[jax.Array, jax.Array]:
+def _on_batches(probes: OneStepProbes, seen: Seen, fresh: Batches) -> tuple[jax.Array, jax.Array]:
     """Eq. 1's terms, and the radius of the batches' noise. Its share of the secant is removed."""
-    d, critical = probes.direction, evidence.critical_value(sampler.rules.confidence)
+    d, critical = probes.direction, evidence.critical_value(seen.promotion.confidence)
     noise = _noise_variance(probes, fresh) * (1 / fresh.count + ratio(1.0, probes.previous_batches))
     change = (fresh.mean - probes.previous) ** 2
     # One batch cannot tell noise from change.
-    total, error = _estimate(sampler, change - noise * (fresh.count > 1))
-    wobble = jnp.sqrt(_estimate(sampler, 2 * change * noise)[0].sum())
+    total, error = _estimate(seen, change - noise * (fresh.count > 1))
+    wobble = jnp.sqrt(_estimate(seen, 2 * change * noise)[0].sum())
     doubt = jnp.hypot(jnp.linalg.norm(error), wobble)
-    displacement = _norm(sampler, probes.displacement)
+    displacement = _norm(seen, probes.displacement)
     low, smoothness, high = (
-        scores.secant_smoothness(jnp.sqrt(jnp.maximum(total.sum() + z * doubt, 0)), displacement)
+        descent.secant_smoothness(jnp.sqrt(jnp.maximum(total.sum() + z * doubt, 0)), displacement)
         for z in (-critical, 0, critical)
     )
-    terms = scores.descent_from_products(fresh.mean * d, probes.step * d, d * d, smoothness)
-    curvature = _estimate(sampler, probes.step * d + d * d / 2)[0]
-    variance = _estimate(sampler, _noise_variance(probes, fresh) * d * d / fresh.count)[0]
+    terms = descent.descent_from_products(fresh.mean * d, probes.step * d, d * d, smoothness)
+    curvature = _estimate(seen, probes.step * d + d * d / 2)[0]
+    variance = _estimate(seen, _noise_variance(probes, fresh) * d * d / fresh.count)[0]
     of_secant = curvature * jnp.maximum(high - smoothness, smoothness - low)
     return terms, jnp.hypot(critical * jnp.sqrt(variance), of_secant)
 
 
 def _paper_radius(
-    probes: OneStepProbes, sampler: Sampler, fresh: Batches, sampling_error: jax.Array
+    probes: OneStepProbes, seen: Seen, fresh: Batches, sampling_error: jax.Array
 ) -> jax.Array:
     """Eq. 4, with every sampled quantity at the unfavourable end of its interval."""
-    candidates, rules = sampler.candidates, sampler.rules
-    groups, delta = len(candidates.groups), (1 - rules.confidence) / 3
+    candidates, promotion = seen.candidates, seen.promotion
+    groups, delta = len(candidates.groups), (1 - promotion.confidence) / 3
     z = math.sqrt(2 * math.log(2 * groups / delta))
     loudest = jnp.sqrt(jnp.max(_noise_variance(probes, fresh)))
-    sigma = loudest if rules.sigma is None else rules.sigma
+    sigma = loudest if promotion.sigma is None else promotion.sigma
 
     def at_most(terms: jax.Array) -> jax.Array:
-        total, error = _estimate(sampler, terms)
+        total, error = _estimate(seen, terms)
         return jnp.abs(total) + z * error
 
     true = probes.direction if probes.true_direction is None else probes.true_direction
-    smoothness = _smoothness(probes, sampler, fresh)
+    smoothness = _smoothness(probes, seen, fresh)
     secant_noise = radii.smoothness_deviation(
         sigma,
         int(candidates.layer_sizes.sum()),
         jnp.minimum(fresh.count, probes.previous_batches),
-        _norm(sampler, probes.displacement, -z),
+        _norm(seen, probes.displacement, -z),
         delta,
     )
     return z * sampling_error + radii.certified_radius(
         gradient_deviation=radii.gradient_deviation(sigma, fresh.count, groups, delta),
-        smoothness_deviation=secant_noise + _smoothness(probes, sampler, fresh, z) - smoothness,
+        smoothness_deviation=secant_noise + _smoothness(probes, seen, fresh, z) - smoothness,
         smoothness=smoothness,
-        grad_norm=_norm(sampler, fresh.mean, z),
-        anchor_norm=_norm(sampler, probes.step, z),
+        grad_norm=_norm(seen, fresh.mean, z),
+        anchor_norm=_norm(seen, probes.step, z),
         direction_norm=jnp.sqrt(at_most(true**2)),
         anchor_dot_direction=at_most(probes.step * true),
         sketch_error=jnp.sqrt(at_most((probes.direction - true) ** 2)),

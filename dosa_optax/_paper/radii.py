@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from dosa_optax._step.numerics import ratio
+from dosa_optax._core.numerics import ratio
 
 
 def gradient_deviation(

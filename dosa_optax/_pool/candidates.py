@@ -7,18 +7,19 @@ else a whole tensor. A *group* is the layers that share one score, which is usua
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dosa_optax._core.noise import derive_seed
+from dosa_optax._core.numerics import Shape
+from dosa_optax._core.trees import Mask, Tree, per_leaf
+from dosa_optax._layout.tensors import Layout, Tensor
+from dosa_optax._pool import probes
 from dosa_optax._pool.evidence import FOLDS
 from dosa_optax._pool.tiling import Tiling
-from dosa_optax._state.layout import Layout, Tensor
-from dosa_optax._state.trees import per_leaf
-from dosa_optax._step import sums
 
 
 class Member(NamedTuple):
@@ -30,12 +31,11 @@ class Member(NamedTuple):
 
     tensor: Tensor
     label: bool | str
-    # Format 1 had none, and its pickles still load.
-    tiling: Tiling = None  # type: ignore[assignment]
+    tiling: Tiling
 
     @property
-    def layer_shape(self) -> tuple[int, ...]:
-        return self.tensor.shape[self.tiling.layers > 1 :]
+    def layer_shape(self) -> Shape:
+        return self.tensor.shape[1:] if self.tiling.layered else self.tensor.shape
 
 
 class Group(NamedTuple):
@@ -44,11 +44,10 @@ class Group(NamedTuple):
     whole: bool
 
 
-def members_of(layout: Layout, candidates: Any, params: Any) -> tuple[Member, ...]:
-    if candidates is False:
-        return ()
+def members_of(layout: Layout, candidates: Mask, params: Tree, tile: int) -> tuple[Member, ...]:
+    """`tile` is the most elements that one may have."""
     if isinstance(candidates, str):
-        labels: list[Any] = [True if candidates == "blocks" else ""] * len(layout.tensors)
+        labels: list[bool | str] = [True if candidates == "blocks" else ""] * len(layout.tensors)
     else:
         labels = per_leaf("Promotion.candidates", candidates, params)
         if not all(isinstance(label, bool | np.bool_ | str | None) for label in labels):
@@ -57,14 +56,7 @@ def members_of(layout: Layout, candidates: Any, params: Any) -> tuple[Member, ..
             raise ValueError("`Promotion.candidates` matches no parameter. Correct its pattern.")
         labels = [label if isinstance(label, str) else bool(label) for label in labels]
     chosen = (tensor for tensor in layout.unpinned if labels[tensor.index] is not False)
-    return tuple(Member(tensor, labels[tensor.index], _tiling(layout, tensor)) for tensor in chosen)
-
-
-def _tiling(layout: Layout, tensor: Tensor) -> Tiling:
-    if not layout.stripes:
-        return Tiling.joining_rows(tensor.matrix, layout.page_size)
-    cuts = [tensor.striping.cut(axis) for axis in range(len(tensor.shape))]
-    return Tiling.fitting(tensor.shape, cuts, tensor.matrix.stacked, layout.page_size)
+    return tuple(Member(t, labels[t.index], Tiling.fitting(t, tile)) for t in chosen)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +65,7 @@ class Candidates:
 
     members: tuple[Member, ...]
     probes: int
+    seed: int
 
     @functools.cached_property
     def first_tiles(self) -> np.ndarray:
@@ -84,7 +77,7 @@ class Candidates:
         return int(self.first_tiles[-1])
 
     @functools.cached_property
-    def layer_shapes(self) -> list[tuple[int, ...]]:
+    def layer_shapes(self) -> list[Shape]:
         return [m.layer_shape for m in self.members for _ in range(m.tiling.layers)]
 
     @functools.cached_property
@@ -105,7 +98,7 @@ class Candidates:
 
     @functools.cached_property
     def groups(self) -> list[Group]:
-        groups: dict[Any, Group] = {}
+        groups: dict[str | int, Group] = {}
         layers = [(m, k) for m in self.members for k in range(m.tiling.layers)]
         for layer, ((tensor, label, tiling), place) in enumerate(layers):
             if isinstance(label, str) and label:
@@ -125,8 +118,34 @@ class Candidates:
     def group_totals(self, per_layer: np.ndarray) -> np.ndarray:
         return np.bincount(self.group_of_layer, per_layer).astype(per_layer.dtype)
 
-    def layer_sums(self, per_tile: jax.Array) -> jax.Array:
-        return jnp.diff(sums.sums_before(per_tile)[self.layer_edges], axis=0)
+    @functools.cached_property
+    def layer_of_tile(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self.layer_tiles), dtype=np.int32), self.layer_tiles)
+
+    @functools.cached_property
+    def places(self) -> dict[int, probes.Places]:
+        """Where the probes lie, by tensor index."""
+        return {
+            tensor.index: probes.places(
+                tensor.shape, tiling.layered, self.probes, derive_seed(self.seed, int(first))
+            )
+            for (tensor, _, tiling), first in zip(self.members, self.first_tiles, strict=False)
+        }
+
+    def by_member(self, per_tile: jax.Array) -> dict[int, jax.Array]:
+        """By tensor index, a member's values in the shape of its grid of tiles."""
+        parts = zip(self.members, jnp.split(per_tile, self.first_tiles[1:-1]), strict=True)
+        return {member.tensor.index: part.reshape(member.tiling.grid) for member, part in parts}
+
+    def sample(self, arrays: dict[int, jax.Array]) -> jax.Array:
+        """`[layers, probes]` values, from an array for each member that broadcasts to it."""
+        return self.joined({k: probes.take(each, arrays[k]) for k, each in self.places.items()})
+
+    def joined(self, samples: dict[int, jax.Array]) -> jax.Array:
+        return jnp.concatenate([samples[k].reshape(-1, self.probes) for k in self.places])
+
+    def layer_sums(self, marked: jax.Array) -> jax.Array:
+        return jnp.diff(marked_before(marked)[self.layer_edges])
 
     def layer_shares(self, per_tile: jax.Array) -> jax.Array:
         """The share of each layer's tiles that are marked."""
@@ -142,8 +161,9 @@ class Candidates:
         taken = per_layer.at[table.astype(np.int32)].get(mode="fill", fill_value=0)
         return taken.sum(axis=1, dtype=per_layer.dtype)
 
-    def fold_sums(self, terms: Sequence[jax.Array], weights: jax.Array) -> jax.Array:
-        """`[terms, groups, FOLDS]`: estimates of each term's sum, split for the jackknife."""
+    def fold_sums(self, *terms: jax.Array) -> jax.Array:
+        """`[terms, groups, FOLDS]`: from the probes, each term's sum, split for the jackknife."""
+        weights = probes.weights(self.layer_shapes, self.probes)
         weighted = jnp.stack(terms, axis=1) * weights[:, None, :]
         by_layer = weighted.reshape(*weighted.shape[:2], -1, FOLDS).sum(axis=2)
         return self.group_sums(by_layer).swapaxes(0, 1)
@@ -153,3 +173,8 @@ class Candidates:
         """The finite-population factor of each group's standard errors: 0 if all is probed."""
         probed = self.group_totals(np.minimum(self.layer_sizes, np.float32(self.probes)))
         return np.sqrt(1 - probed / self.group_totals(self.layer_sizes))
+
+
+def marked_before(marked: jax.Array) -> jax.Array:
+    """How many are marked before each entry, then the total."""
+    return jnp.cumulative_sum(marked.astype(jnp.int32), dtype=jnp.int32, include_initial=True)

@@ -1,4 +1,4 @@
-"""Empirical radii (our extension): errors from sampling coordinates and from noisy steps."""
+"""Bounds on a gain, and our empirical radii: errors from sampling and from noisy steps."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,11 +9,23 @@ import numpy as np
 import scipy.special
 from jax.typing import ArrayLike
 
-from dosa_optax._step.numerics import mix, newest_weight, ratio
+from dosa_optax._core.numerics import mix, newest_weight, ratio
 
 FOLDS = 16
 # Set by simulation: 48 log-normal terms then cover 95%, and normal ones 97%.
 _TAIL = 6
+
+
+class Bounds(NamedTuple):
+    """Each candidate's gain over the incumbent, and its confidence interval."""
+
+    score: jax.Array
+    lower: jax.Array
+    upper: jax.Array
+
+    @classmethod
+    def around(cls, score: jax.Array, radius: ArrayLike) -> "Bounds":
+        return cls(score, score - radius, score + radius)
 
 
 def critical_value(confidence: float, freedom: ArrayLike = FOLDS - 1) -> jax.Array:
@@ -88,3 +100,15 @@ class Series(NamedTuple):
         freedom = jnp.maximum(independent - 1, 1)
         radius = critical_value(confidence, freedom) * jnp.sqrt(self.variance / freedom)
         return jnp.where(self.count >= 5, radius, jnp.inf)
+
+
+def reconsider(
+    series: Series, incumbent: jax.Array, due: jax.Array, decay: float, confidence: float
+) -> tuple[jax.Array, Series]:
+    """Algorithm 1, line 9, when `due`: the best lower bound wins if it beats the incumbent's 0.
+
+    Scores are relative to the incumbent, so the series starts afresh after a switch.
+    """
+    lower = series.mean - series.radius(decay, confidence)
+    choice = jnp.where(due & (jnp.max(lower) > 0), jnp.argmax(lower), incumbent).astype(jnp.int32)
+    return choice, jax.tree.map(lambda x: jnp.where(choice == incumbent, x, 0), series)

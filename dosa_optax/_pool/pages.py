@@ -1,5 +1,6 @@
 """One fixed pool of equal pages, and the ledger that says which tile holds which."""
 
+import collections
 import dataclasses
 import math
 from typing import NamedTuple
@@ -7,101 +8,76 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from dosa_optax._pool import tiers
-from dosa_optax._pool.tiers import Tier
-from dosa_optax._state.blueprint import Slot
-from dosa_optax._state.layout import Layout
-from dosa_optax._state.placement import held_to
-from dosa_optax._state.specs import Spec
-from dosa_optax._state.striping import Striping
-from dosa_optax._step import sums
-from dosa_optax._step.numerics import lift, pad_axis
+from dosa_optax._core.numerics import Shape, pad_axis
+from dosa_optax._layout.blueprint import Slot
+from dosa_optax._layout.matrix import SMALL
+from dosa_optax._layout.placement import held_to
+from dosa_optax._layout.sharding import Spec
+from dosa_optax._layout.striping import Striping
+from dosa_optax._layout.tensors import Layout
 
 _LANES = 128
+# A page's size is counted in elements of a tile.
+_FEWEST_TILES, _MOST_TILES = 64, 1024
+_SMALLEST_PAGE, _USUAL_PAGE = 2**7, 2**18
 
 
 class Ledger(NamedTuple):
-    """What each tile holds. The second axis is the moment: `v`, then momentum.
-
-    Attributes:
-      pages: `[tiles, 2, planes]`: the page of each plane, counted from 1; 0 for none.
-      age: `[tiles, 2]`: the updates that the moment has seen.
-      written: `[tiles, 2]`: the bytes a value in which it was last stored; 0 if it is new.
-      peak: `[tiles]`: the largest momentum, which scales int8. None without that tier.
-    """
+    """For each tile: its page, counted from 1, or 0; and the updates that its `v` has seen."""
 
     pages: jax.Array
     age: jax.Array
-    written: jax.Array
-    peak: jax.Array | None
 
-    @property
-    def planes(self) -> jax.Array:
-        """`[tiles, 2]`: the pages held."""
-        return jnp.sum(self.pages > 0, axis=-1, dtype=jnp.int32)
-
-    def without(self, moment: int) -> "Ledger":
-        """With that moment's pages freed."""
-        pages, age, written = (
-            x * (jax.lax.broadcasted_iota(jnp.int8, x.shape, 1) != moment) for x in self[:3]
-        )
-        return Ledger(pages, age, written, self.peak)
+    def reassigned(self, held: jax.Array, capacity: int) -> "Ledger":
+        """With a page for each tile that is to be `held`, and no other. Kept pages stay put."""
+        kept = self.pages * held
+        is_taken = jnp.zeros(capacity + 1, bool).at[kept].set(True).at[0].set(True)
+        free, is_new = jnp.argsort(is_taken, stable=True), held & (kept == 0)
+        fresh = free[jnp.cumsum(is_new) - 1].astype(jnp.int32)
+        return Ledger(jnp.where(is_new, fresh, kept), self.age * held)
 
 
-class Pool(NamedTuple):
-    """What tensors write in turn: the pages, and `Ledger.peak`."""
+def page_length(layout: Layout) -> int:
+    """The values in each stripe of a page.
 
-    words: jax.Array
-    peaks: jax.Array | None
+    A page is small enough to divide a budget finely, and large enough that a tile is real work. It
+    holds a multiple of four of the rows that cover the most parameters.
+    """
+    parameters, stripes = layout.parameters, math.prod(layout.stripes)
+    size = max(min(parameters // _FEWEST_TILES, _USUAL_PAGE), parameters // _MOST_TILES, SMALL)
+    length = 2 ** (max(size // stripes, _SMALLEST_PAGE).bit_length() - 1)
 
-
-class Queue(NamedTuple):
-    """The marked indices in order, and for each index and the end, how many lie before it."""
-
-    members: jax.Array
-    ahead: jax.Array
-
-    @classmethod
-    def of(cls, marked: jax.Array) -> "Queue":
-        ahead = sums.sums_before(marked)
-        indices = jnp.arange(len(marked), dtype=jnp.int32)
-        places = jnp.where(marked, ahead[:-1], len(marked))
-        return cls(jnp.zeros_like(indices).at[places].set(indices, mode="drop"), ahead)
-
-
-def plane_bytes(offered: tuple[Tier, ...]) -> int:
-    """The widest plane that every tier is made of."""
-    return min(tier.nbytes for tier in offered)
+    covered: collections.Counter[int] = collections.Counter()
+    for tensor in layout.compressed:
+        rank, matrix = len(tensor.shape), tensor.matrix
+        shared_by = math.prod(tensor.striping.cut(axis % rank) for axis in matrix.column_axes)
+        covered[4 * matrix.columns // shared_by] += tensor.size
+    common = 1
+    for rows, _ in sorted(covered.items(), key=lambda item: (-item[1], item[0])):
+        if math.lcm(common, rows) <= length:
+            common = math.lcm(common, rows)
+    return length // common * common
 
 
-def pool_slot(layout: Layout, pages: int, offered: tuple[Tier, ...]) -> Slot:
-    """`[pages, ...]`, with an axis for each set of stripes; at least two, for a TPU to tile."""
-    stripes, inner = _page_factors(layout.stripes, layout.page_length)
+def pool_slot(layout: Layout, pages: int, length: int, nbytes: int) -> Slot:
+    """`[pages, ...]`, with an axis for each set of stripes; at least two, for a TPU to tile.
+
+    It holds the bits of floats, which a CPU would widen to move them.
+    """
+    stripes, inner = _page_factors(layout.stripes, length)
     shape = (pages, *(a * b for a, b in zip(stripes, inner, strict=True)))
-    return Slot(shape, f"uint{8 * plane_bytes(offered)}", ((), *layout.stripe_axes), divisible=1)
+    return Slot(shape, f"uint{8 * nbytes}", ((), *layout.stripe_axes), divisible=1)
 
 
-def ledger_slots(tiles: int, offered: tuple[Tier, ...]) -> Ledger:
-    planes = max(tier.nbytes for tier in offered) // plane_bytes(offered)
-    peak = Slot((tiles,)) if tiers.TIERS["int8"] in offered else None
-    per_moment = (Slot((tiles, 2), dtype) for dtype in (jnp.int32, jnp.int8))
-    return Ledger._make([Slot((tiles, 2, planes), jnp.int32), *per_moment, peak])
+def encode(v: jax.Array, dtype: jnp.dtype, words: jax.Array) -> jax.Array:
+    """The bits of `v` in float32, or in bfloat16 with `words` for noise to round by."""
+    bits = jax.lax.bitcast_convert_type(v, jnp.uint32)
+    return bits if dtype == jnp.uint32 else ((bits + (words >> 16)) >> 16).astype(dtype)
 
 
-def reassign(ledger: Ledger, planes: jax.Array, capacity: int) -> Ledger:
-    """Frees and assigns pages so that each tile holds `planes`. Kept pages stay put."""
-    wanted = jnp.arange(ledger.pages.shape[-1])[None, None] < planes[..., None]
-    kept = ledger.pages * wanted
-    free = jnp.ones(capacity + 1, bool).at[kept].set(False).at[0].set(False)
-    new = wanted & (kept == 0)
-    fresh = Queue.of(free).members[Queue.of(new.ravel()).ahead[:-1]].reshape(new.shape)
-    # A wider format reads its old pages once more. A narrower one has lost some, and restarts.
-    survives = planes >= ledger.planes
-    return ledger._replace(
-        pages=jnp.where(new, fresh, kept),
-        age=ledger.age * survives,
-        written=ledger.written * survives,
-    )
+def decode(bits: jax.Array) -> jax.Array:
+    wide = bits if bits.dtype == jnp.uint32 else bits.astype(jnp.uint32) << 16
+    return jax.lax.bitcast_convert_type(wide, jnp.float32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,7 +88,7 @@ class Pages:
     is the pool's and `tensor_spec` the tensor's, if XLA must be held to them.
     """
 
-    tile_shape: tuple[int, ...]
+    tile_shape: Shape
     stripes: tuple[int, ...]
     sharded_axes: tuple[int | None, ...]
     page_length: int
@@ -120,28 +96,24 @@ class Pages:
     tensor_spec: Spec | None = None
 
     def like_tensor(self, tiles: jax.Array) -> jax.Array:
-        return held_to(tiles, None if self.tensor_spec is None else ((), *self.tensor_spec))
+        """`[count, *tile_shape]`, from any shape with those elements."""
+        spec = None if self.tensor_spec is None else ((), *self.tensor_spec)
+        return held_to(tiles.reshape(-1, *self.tile_shape), spec)
 
-    def read(self, pool: jax.Array, pages: jax.Array) -> list[jax.Array]:
-        """The planes on `[count, planes]` pages."""
-        taken = (
-            pool.at[column - 1].get(mode="clip", wrap_negative_indices=False) for column in pages.T
-        )
-        return [self.like_tensor(self._from_pages(each)) for each in taken]
+    def read(self, pool: jax.Array, pages: jax.Array) -> jax.Array:
+        """A tile without a page reads the first, which stays in the cache."""
+        taken = pool.at[pages - 1].get(mode="clip", wrap_negative_indices=False)
+        return self.like_tensor(self._from_pages(taken))
 
-    def write(
-        self, pool: jax.Array, pages: jax.Array, planes: list[jax.Array], skipping: bool
-    ) -> jax.Array:
-        """With `skipping` it takes any number of tiles and skips page 0; without, just one."""
-        for column, plane in zip(pages.T, map(self._to_pages, planes), strict=True):
-            if skipping:
-                target = pool.at[column - 1]
-                pool = target.set(
-                    plane, mode="drop", unique_indices=True, wrap_negative_indices=False
-                )
-            else:
-                pool = jax.lax.dynamic_update_slice_in_dim(pool, plane, column[0] - 1, 0)
-        return pool
+    def write(self, pool: jax.Array, pages: jax.Array, tiles: jax.Array) -> jax.Array:
+        """Skips the tiles without a page."""
+        contents = self._to_pages(tiles.reshape(-1, *self.tile_shape))
+        options = {"unique_indices": True, "wrap_negative_indices": False}
+        return pool.at[pages - 1].set(contents, mode="drop", **options)
+
+    def write_one(self, pool: jax.Array, page: jax.Array, tile: jax.Array) -> jax.Array:
+        contents = self._to_pages(tile.reshape(1, *self.tile_shape))
+        return jax.lax.dynamic_update_slice_in_dim(pool, contents, page - 1, 0)
 
     def _striping(self, count: int) -> Striping:
         axes = tuple(None if axis is None else axis + 1 for axis in self.sharded_axes)
@@ -171,11 +143,6 @@ class Pages:
         runs = jnp.moveaxis(split, range(len(order)), order).reshape(*self.stripes, count, -1, run)
         used = runs[..., : striping.length // run, :]
         return striping.from_stripes(used.reshape(*self.stripes, count, -1))
-
-
-def per_tile(values: jax.Array, rank: int) -> jax.Array:
-    """`[count]` values in a shape that broadcasts to tiles of this rank."""
-    return lift(values, rank).T
 
 
 def _page_factors(stripes: tuple[int, ...], length: int) -> tuple[list[int], list[int]]:

@@ -1,284 +1,230 @@
-"""Stepping the moments of one tensor's promoted tiles, in their pages.
+"""The pool's two parts of a tensor's update: stepping its tiles' `v`, and then reading them.
 
-The gradient is only read. The dense pass then finds the new moments through `Holdings`.
+The gradient is only read, so XLA never has to copy it.
 """
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
-from typing import NamedTuple, TypeGuard
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from dosa_optax._pool import tiers
-from dosa_optax._pool.holdings import Holdings
-from dosa_optax._pool.pages import Ledger, Pages, Pool, Queue
-from dosa_optax._pool.probes import View
-from dosa_optax._pool.sampling import sample
-from dosa_optax._pool.tiers import MOMENTUM, Tier, V
+from dosa_optax._core import xla
+from dosa_optax._core.noise import Noise
+from dosa_optax._core.numerics import mix, ratio, straight_through
+from dosa_optax._layout.matrix import Matrix
+from dosa_optax._moments.direction import Direction, Estimate
+from dosa_optax._moments.scalars import Hyperparameters, Scalars
+from dosa_optax._moments.sweep import Part, Passed
+from dosa_optax._pool import probes
+from dosa_optax._pool.pages import Pages, decode, encode
 from dosa_optax._pool.tiling import Tiling
-from dosa_optax._step import hashing, rule, xla
-from dosa_optax._step.direction import Direction, Source
-from dosa_optax._step.layers import Layer, Tree
-from dosa_optax._step.matrix import Matrix
-from dosa_optax._step.numerics import mix, ratio
-from dosa_optax._step.scalars import Scalars
+
+# Some elements of any array that broadcasts to the tensor.
+View = Callable[[jax.Array], jax.Array]
 
 _TOO_LARGE_TO_KEEP = 2**28
 
 
 class Table(NamedTuple):
-    """What the pool's tensors read in one update. Only the first differs between them.
+    """In the shape of a tensor's grid of tiles: their pages, and the newest gradient's weight.
 
-    Attributes:
-      tier: `[tiles, 2]`: the bytes a value that each tile holds of each moment.
-      decay: `[tiles, 2]`: of those moments.
-      queue: the tiles at the first tier, then those at the second, and so on.
+    The weight is negative for a tile whose page is new, and whose `v` starts from the anchor.
     """
 
-    first_tile: jax.Array
-    ledger: Ledger
-    tier: jax.Array
-    decay: jax.Array
-    queue: Queue
-    seed: jax.Array
-
-
-class Progress(NamedTuple):
-    """The pool, and the fields of `Direction` that a tile's `v` changes."""
-
-    pool: Pool
-    mean_square: jax.Array
-    from_pool: jax.Array
+    pages: jax.Array
+    weights: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
-class Paging:
-    """What is static about a tensor's pages.
+class Paging(Part):
+    """Where a tensor's tiles lie."""
+
+    tiling: Tiling
+    pages: Pages
+
+    @property
+    def uses_shared(self) -> bool:
+        return True
+
+    @property
+    def why_whole(self) -> str | None:
+        return None if self.tiling.layered else "its layers share tiles of the pool"
+
+    def v(self, pool: jax.Array, pages: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        """In the tensor's shape. It means nothing for the tiles without a page."""
+        tiling = self.tiling.over(shape)
+
+        def by_tile() -> jax.Array:
+            return tiling.assemble(self.pages.read(pool, pages.ravel()))
+
+        def by_row() -> jax.Array:
+            # A CPU vectorises a gather of rows, and not one of tiles.
+            return tiling.assemble_rows(pool.reshape(len(pool), -1), jnp.maximum(pages - 1, 0))
+
+        if "rows" in xla.OFF:
+            return decode(by_tile())
+        return decode(by_tile() if self.pages.stripes else xla.cpu_or_other(by_row, by_tile))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Promoted:
+    """An estimate that is exact where a tile is `held`."""
+
+    others: Estimate
+    held: jax.Array
+    v: jax.Array
+
+    def root(self) -> jax.Array:
+        # The pool's integers carry no derivative, so its tiles take the anchor's.
+        others = self.others.root()
+        return straight_through(jnp.where(self.held, jnp.sqrt(self.v), others), others)
+
+
+@dataclasses.dataclass(frozen=True)
+class ReadPages(Paging):
+    """Gives the direction its promoted tiles."""
+
+    def with_shared(
+        self, direction: Direction, pages: jax.Array, scalars: Scalars, _: Noise, pool: jax.Array
+    ) -> tuple[Passed, jax.Array]:
+        assert direction.estimate is not None
+        shape = direction.grad.shape
+        held, v = self.tiling.over(shape).spread(pages > 0), self.v(pool, pages, shape)
+        promoted = Promoted(direction.estimate, held, v)
+        return Passed(dataclasses.replace(direction, estimate=promoted)), pool
+
+
+@dataclasses.dataclass(frozen=True)
+class AdvancePages(Paging):
+    """Steps each promoted `v`, corrects the direction's size for them, and samples the probes.
 
     Attributes:
       sliceable: whether a tile's slice is known to be local to each device.
-      probes: how many each layer has, and `seed` where they lie.
     """
 
     matrix: Matrix
-    tiling: Tiling
-    pages: Pages
-    tiers: tuple[Tier, ...]
     sliceable: bool
-    nesterov: bool
-    probes: int
-    seed: int
 
-    def advance(
-        self, layer: Layer, direction: Direction, scalars: Scalars, table: Table, pool: Pool
-    ) -> tuple[Direction, tuple[jax.Array, ...], Pool]:
-        """Steps all the `v` first, since the clip and the momentum follow it."""
-        # Reverse mode cannot enter a loop of unknown length.
-        still, scalars, table, pool = jax.lax.stop_gradient((direction, scalars, table, pool))
-        probes = self.sample(layer, table, still.source)
-        if still.source.grad.size > _TOO_LARGE_TO_KEEP:
-            # XLA would put the probes off, to share a launch, and keep the gradient until then.
-            probes, direction = jax.lax.optimization_barrier((probes, direction))
-            still = jax.lax.stop_gradient(direction)
-        whole, (own, table) = table.first_tile.astype(jnp.uint32), self._at(layer, table)
-        progress = Progress(pool, still.mean_square, jnp.zeros_like(still.mean_square))
-        for tier in own.tiers:
-            source = xla.read_again(still.source, progress.mean_square)
-            noise = hashing.Noise(table.seed, layer, hashing.salt(2 * whole + tier.moment))
-            visit = _Visit(own, tier, source, scalars, table, noise)
-            progress = xla.over_tiles(
-                functools.partial(visit.one_by_one, progress),
-                functools.partial(visit.all_at_once, progress),
-                self.sliceable,
-                wide=any(each.nbytes > 2 for each in self.tiers),
-            )
-        change = ratio(jnp.maximum(progress.mean_square, 0.0), still.mean_square)
-        direction = dataclasses.replace(
-            direction,
-            energy=direction.energy * change,
-            mean_square=direction.mean_square * change,
-            promoted=own.holdings(None, table, progress.pool),
-            from_pool=progress.from_pool,
-        )
-        return direction, probes, progress.pool
-
-    def holdings(self, layer: Layer, table: Table, pool: Pool) -> Holdings:
-        own, table = self._at(layer, table)
-        arrays = table.ledger.pages, table.tier, table.decay, pool.peaks
-        pages, tier, decay, peaks = jax.tree.map(
-            lambda x: jax.lax.dynamic_slice_in_dim(x, table.first_tile, own.tiling.tiles), arrays
-        )
-        return Holdings(
-            pool.words, pages, tier, decay, peaks, own.tiling, own.pages, own.tiers, own.nesterov
-        )
-
-    def sample(self, layer: Layer, table: Table, source: Source) -> tuple[jax.Array, ...]:
-        """The gradient and the anchor's root at the probes."""
-        if not self.probes:
-            return ()
-        shape, layers = self.matrix.shape, self.tiling.layers
-        part = sample(shape, layers, self.probes, (self.seed, table.first_tile), source, layer)
-        return part.clean, part.root
-
-    def _at(self, layer: Layer, table: Table) -> tuple["Paging", Table]:
-        tiling, first_tile = self.tiling.at(layer, table.first_tile)
-        own = dataclasses.replace(self, matrix=self.matrix.at(layer), tiling=tiling)
-        return own, table._replace(first_tile=first_tile)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Visit:
-    """One tier of one tensor, in two forms that give the same result."""
-
-    paging: Paging
-    tier: Tier
-    source: Source
-    scalars: Scalars
-    table: Table
-    noise: hashing.Noise
-
-    def all_at_once(self, progress: Progress) -> Progress:
-        """Steps every element as if it were held, and writes only the tiles that are."""
-        paging, tiling, moment = self.paging, self.paging.tiling, self.tier.moment
-        (words, peaks), mean_square, _ = progress
-        first, held = self.table.first_tile, paging.holdings(None, self.table, progress.pool)
-
-        def of_tiles(x: jax.Array) -> jax.Array:
-            return jax.lax.dynamic_slice_in_dim(x, first, tiling.tiles)
-
-        at_tier = held.tier[:, moment] == self.tier.nbytes
-        before = dataclasses.replace(held, tier=of_tiles(self.table.ledger.written))
-        values, squares = self._stepped(
-            lambda x: x,
-            lambda x: tiling.spread(of_tiles(x)),
-            before.read(moment, at_most=self.tier.nbytes),
-            held.v if held.has_v() is not None else None,
-            mean_square,
-        )
-        sums = [
-            jnp.sum(jnp.where(tiling.spread(at_tier), x, 0.0), -1, keepdims=True) for x in squares
-        ]
-        peak = jnp.max(jnp.abs(tiling.cut_up(values)).reshape(tiling.tiles, -1), axis=1)
-        if self._keeps_peak(peaks):
-            new = jnp.where(at_tier, peak, of_tiles(peaks))
-            peaks = jax.lax.dynamic_update_slice_in_dim(peaks, new, first, 0)
-        planes = self._planes(values, tiling.spread(peak), self.noise(values.shape), words)
-        words, (planes, sums) = xla.before_overwriting(words, lambda: (planes, sums), first)
-        pages = held.pages[:, moment, : len(planes)] * at_tier[:, None]
-        words = paging.pages.write(words, pages, list(map(tiling.cut_up, planes)), skipping=True)
-        return Progress(Pool(words, peaks), *self._added(progress, sums, lambda x: x))
-
-    def one_by_one(self, progress: Progress) -> Progress:
-        """A trip for each tile that is held, so that the cost follows the pages."""
-        table, tiling = self.table, self.paging.tiling
-        first = self.paging.tiers.index(self.tier) * len(table.tier) + table.first_tile
-
-        def trip(place: jax.Array, progress: Progress) -> Progress:
-            step = functools.partial(
-                self._of_tile, _at(table.queue.members, place) - first, progress
-            )
-            words, (pages, planes, peaks, means) = xla.before_overwriting(
-                progress.pool.words, step, place
-            )
-            words = self.paging.pages.write(words, pages, planes, skipping=False)
-            return Progress(Pool(words, peaks), *means)
-
-        start, end = (_at(table.queue.ahead, first + offset) for offset in (0, tiling.tiles))
-        # The compilers' benchmark finds the loop and its trips by this name.
-        with jax.named_scope(f"pages_{self.tier.name}_{tiling.tiles}"):
-            return jax.lax.fori_loop(start, end, trip, progress)
-
-    def _of_tile(self, index: jax.Array, progress: Progress) -> Tree:
-        """The tile's pages, the planes to write there, the new peaks, and `_added`."""
-        paging, table, moment = self.paging, self.table, self.tier.moment
-        (words, peaks), mean_square, _ = progress
-        number, owned = table.first_tile + index, paging.tiling.owned(index[None])
-        pages = _at(table.ledger.pages, number[None])
-
-        def take(x: jax.Array) -> jax.Array:
-            tile = paging.tiling.tile(index, x)
-            return paging.pages.like_tensor(tile) if x.shape == paging.matrix.shape else tile
-
-        def read(moment: int, planes: int, nbytes: jax.Array) -> jax.Array:
-            peak = _at(peaks, number) if moment == MOMENTUM and peaks is not None else None
-            found = paging.pages.read(words, pages[:, moment, :planes])
-            return tiers.decode(found, _at(nbytes, number)[moment], peak)
-
-        planes, has_v = self.tier.nbytes // words.dtype.itemsize, paging.tiers[0].moment == V
-        values, squares = self._stepped(
-            take,
-            lambda x: _at(x, number),
-            read(moment, planes, table.ledger.written),
-            (lambda: read(V, pages.shape[-1], table.tier)) if has_v else None,
-            mean_square,
-        )
-        means = self._added(
-            progress, [jnp.sum(x * owned, -1, keepdims=True) for x in squares], take
-        )
-        peak = jnp.max(jnp.abs(values * owned))
-        if self._keeps_peak(peaks):
-            peaks = peaks.at[number].set(peak)
-        # The rows' part of the noise and the columns' are sliced apart, so that none is stored.
-        axes, split = hashing.noise(paging.matrix.shape, *self.noise), paging.matrix.split
-        rows, columns = (
-            functools.reduce(jnp.add, axes[:split]),
-            functools.reduce(jnp.add, axes[split:]),
-        )
-        noise = hashing.uniform((take(rows), take(columns)))
-        return (
-            pages[:, moment, :planes],
-            self._planes(values, peak, noise, words),
-            peaks,
-            means,
-        )
-
-    def _stepped(
+    def with_shared(
         self,
-        of_tensor: View,
-        of_table: View,
-        old: jax.Array,
-        read_v: Callable[[], jax.Array] | None,
-        mean_square: jax.Array,
-    ) -> tuple[jax.Array, list[jax.Array]]:
-        """The new moment of some elements. For `v`, also their terms of `Progress`'s two means."""
-        table, moment, (_, hyper, *_) = self.table, self.tier.moment, self.scalars
-        part = jax.tree.map(of_tensor, self.source)
-        grad, direction = part.clean, part.direction(hyper)
-        is_old, decay = of_table(table.ledger.age[:, moment] > 0), of_table(table.decay[:, moment])
-        if moment == V:
-            v = mix(jnp.where(is_old, old, part.root**2), grad * grad, 1 - decay)
-            square = part.under(v, hyper) ** 2
-            return v, [square - direction**2, square]
-        if read_v:
-            exact = part.under(read_v(), hyper)
-            direction = jnp.where(of_table(table.tier[:, V] > 0), exact, direction)
-        if (threshold := self.scalars.threshold) is not None:
-            direction *= of_tensor(rule.clipping_factor(jnp.maximum(mean_square, 0.0), threshold))
-        return rule.average(jnp.where(is_old, old, 0.0), direction, decay), []
+        direction: Direction,
+        own: tuple[Table, probes.Places],
+        scalars: Scalars,
+        noise: Noise,
+        pool: jax.Array,
+    ) -> tuple[Passed, jax.Array]:
+        (table, places), samples = own, None
+        if places:
+            # Reverse mode cannot enter the decision's loop, nor one over tiles.
+            part = _viewed(functools.partial(probes.take, places), jax.lax.stop_gradient(direction))
+            samples = part.clean_grad, _root(part)
+            if direction.grad.size > _TOO_LARGE_TO_KEEP:
+                # XLA would put the probes off, to share a launch, and keep the gradient until then.
+                samples, direction = xla.computed_once((samples, direction))
 
-    def _planes(
-        self, values: jax.Array, peak: jax.Array, noise: jax.Array, words: jax.Array
-    ) -> list[jax.Array]:
-        encoded = tiers.encode(values, self.tier.nbytes, peak, noise)
-        return tiers.to_planes(encoded, self.tier.nbytes // words.dtype.itemsize, words.dtype)
+        still = xla.read_again(direction, direction.sizes.mean_square)
+        visit = jax.lax.stop_gradient((still, table, scalars.hyper, noise.other(2), pool))
+        in_one_pass = functools.partial(self._in_one_pass, *visit)
+        if self.sliceable and "loop" not in xla.OFF:
+            # On a GPU, a loop of unknown length would wait for the host at every trip.
+            pool, added = xla.gpu_or_other(in_one_pass, lambda: self._one_by_one(*visit))
+        else:
+            pool, added = in_one_pass()
 
-    def _keeps_peak(self, peaks: jax.Array | None) -> TypeGuard[jax.Array]:
-        return peaks is not None and self.tier.moment == MOMENTUM
+        sizes, before = direction.sizes, still.sizes.mean_square
+        change = ratio(jnp.maximum(before + added / float(self.matrix.size), 0.0), before)
+        change = jax.lax.stop_gradient(change)
+        sizes = sizes._replace(energy=sizes.energy * change, mean_square=sizes.mean_square * change)
+        return Passed(dataclasses.replace(direction, sizes=sizes), samples), pool
 
-    def _added(self, progress: Progress, row_sums: list[jax.Array], of_tensor: View) -> Tree:
-        """`progress`'s means with these in them. Unlike a scatter, it adds in a fixed order."""
-        matrix = self.paging.matrix
-        shape, size = matrix.without(matrix.axes), float(matrix.rows * matrix.columns)
-        owners = of_tensor(jnp.arange(matrix.matrices, dtype=jnp.int32).reshape(shape))
-        owns = owners[None] == jnp.arange(matrix.matrices).reshape(-1, *[1] * owners.ndim)
-        means = list(progress[1:])
-        for k, sums in enumerate(row_sums):
-            totals = jnp.sum(jnp.where(owns, sums[None], 0.0), range(1, owns.ndim))
-            means[k] += totals.reshape(shape) / size
-        return means
+    def _in_one_pass(
+        self,
+        direction: Direction,
+        table: Table,
+        hyper: Hyperparameters,
+        noise: Noise,
+        pool: jax.Array,
+    ) -> tuple[jax.Array, jax.Array]:
+        """Steps every element as if it were held, and writes only the tiles that are."""
+        shape = direction.grad.shape
+        tiling, old = self.tiling.over(shape), self.v(pool, table.pages, shape)
+        v, added = _stepped(direction, old, tiling.spread(table.weights), hyper)
+        added = jnp.where(tiling.spread(table.pages > 0), added, 0.0)
+        results = encode(v, pool.dtype, noise.words(shape)), jnp.sum(added, -1, keepdims=True)
+        pool, (bits, added) = xla.before_overwriting(pool, lambda: results, hyper.eps)
+        pool = self.pages.write(pool, table.pages.ravel(), tiling.cut_up(bits))
+        return pool, jnp.sum(added, self.matrix.axes, keepdims=True)
+
+    def _one_by_one(
+        self,
+        direction: Direction,
+        table: Table,
+        hyper: Hyperparameters,
+        noise: Noise,
+        pool: jax.Array,
+    ) -> tuple[jax.Array, jax.Array]:
+        """A trip for each tile that is held, so that the cost follows the pages."""
+        shape, sums_shape = direction.grad.shape, direction.sizes.mean_square.shape
+        tiling, (pages, weights) = self.tiling.over(shape), map(jnp.ravel, table)
+        tiles, matrices = (
+            jnp.arange(n, dtype=jnp.int32) for n in (len(pages), math.prod(sums_shape))
+        )
+
+        def held_from(index: jax.Array | int) -> jax.Array:
+            return jnp.min(jnp.where((pages > 0) & (tiles >= index), tiles, len(tiles)))
+
+        def of_tile(index: jax.Array, pool: jax.Array) -> tuple[jax.Array, jax.Array]:
+            def take(x: jax.Array) -> jax.Array:
+                tile = tiling.tile(index, x)
+                return (
+                    self.pages.like_tensor(tile).reshape(tile.shape) if x.shape == shape else tile
+                )
+
+            old = decode(self.pages.read(pool, pages[index][None])).reshape(tiling.tile_shape)
+            v, added = _stepped(_viewed(take, direction), old, weights[index], hyper)
+            # Each axis's part of the noise is sliced apart, so that none is stored.
+            words = functools.reduce(jnp.add, map(take, noise.terms(shape)))
+            # Unlike a scatter, this adds in a fixed order.
+            added = jnp.sum(added * tiling.owned(index), self.matrix.axes).reshape(1, -1)
+            owns = take(matrices.reshape(sums_shape)).reshape(1, -1) == matrices[:, None]
+            return encode(v, pool.dtype, words), jnp.sum(jnp.where(owns, added, 0.0), 1)
+
+        def trip(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            index, old, total = carry
+            old, (bits, added) = xla.before_overwriting(old, lambda: of_tile(index, old), index)
+            return (
+                held_from(index + 1),
+                self.pages.write_one(old, pages[index], bits),
+                total + added,
+            )
+
+        start = held_from(0), pool, jnp.zeros(len(matrices), jnp.float32)
+        # The compilers' benchmark finds the loop and its trips by this name.
+        with jax.named_scope(f"pages_{len(tiles)}"):
+            _, pool, total = jax.lax.while_loop(lambda c: c[0] < len(tiles), trip, start)
+        return pool, total.reshape(sums_shape)
 
 
-def _at(values: jax.Array, indices: jax.Array) -> jax.Array:
-    return values.at[indices].get(mode="clip", wrap_negative_indices=False)
+def _stepped(
+    direction: Direction, old: jax.Array, weight: jax.Array, hyper: Hyperparameters
+) -> tuple[jax.Array, jax.Array]:
+    """The new `v`, and how much it adds to the square of each element of the direction."""
+    square, root = direction.clean_grad**2, _root(direction)
+    v = mix(jnp.where(weight < 0, root * root, old), square, jnp.abs(weight))
+    exact, anchored = (hyper.denominator(each) ** 2 for each in (jnp.sqrt(v), root))
+    return v, square / exact - square / anchored
+
+
+def _viewed(view: View, direction: Direction) -> Direction:
+    sizes = direction.sizes._replace(limit=view(direction.sizes.limit))
+    return Direction(view(direction.grad), jax.tree.map(view, direction.estimate), sizes)
+
+
+def _root(direction: Direction) -> jax.Array:
+    assert direction.estimate is not None
+    return direction.estimate.root()

@@ -4,13 +4,13 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 
-from dosa_optax._step import xla
-from dosa_optax._step.matrix import Matrix
+from dosa_optax._core import xla
+from dosa_optax._core.numerics import Shape
+from dosa_optax._layout.tensors import Tensor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,68 +21,51 @@ class Tiling:
     The last tile along `axis` starts early rather than overhang, and owns only what is new.
 
     Attributes:
-      shape: the tensor's shape, in which the axes `joined` count as one.
       cuts: the stripes along each axis up to `axis`.
-      layers: the layers of a stack that have tiles of their own; otherwise 1.
-      joined: the lengths of some neighbouring axes, from `joined_at` on.
+      layered: the tensor is a stack, each of whose layers has tiles of its own.
     """
 
-    shape: tuple[int, ...]
+    shape: Shape
     cuts: tuple[int, ...]
     extent: int
-    layers: int
-    joined: tuple[int, ...] = ()
-    joined_at: int = 0
+    layered: bool
 
     @classmethod
-    def joining_rows(cls, matrix: Matrix, elements: int) -> "Tiling":
-        """For an unsharded tensor. Small kernels would waste most of a tile on each position."""
-        shape, stacked, rows = (
-            matrix.shape,
-            matrix.stacked,
-            matrix.shape[matrix.stacked : matrix.split],
-        )
-        plain = cls.fitting(shape, [1] * len(shape), stacked, elements)
-        view = (*shape[:stacked], matrix.rows, *shape[matrix.split :])
-        joined = cls.fitting(view, [1] * len(view), stacked, elements)
-        if 16 * joined.tiles >= 15 * plain.tiles or bool(stacked) != (joined.layers > 1):
-            return plain
-        return dataclasses.replace(joined, joined=rows, joined_at=int(stacked))
-
-    @classmethod
-    def fitting(
-        cls, shape: tuple[int, ...], cuts: Sequence[int], stacked: int, elements: int
-    ) -> "Tiling":
-        """The largest tiles of at most `elements`. `cuts` has an entry for every axis."""
+    def fitting(cls, tensor: Tensor, elements: int) -> "Tiling":
+        """The largest tiles of at most `elements`."""
+        shape = tensor.shape
+        cuts = [tensor.striping.cut(axis) for axis in range(len(shape))]
         local = [size // cut for size, cut in zip(shape, cuts, strict=True)]
         room = elements // math.prod(cuts)
         axis = next(a for a in range(len(shape)) if math.prod(local[a + 1 :]) <= room)
         inner = math.prod(local[axis + 1 :])
         extent = min(room // inner, local[axis])
-        # Format 1 counted rows in fours, and its blocks carry over whole where tiles equal them.
+        # Whole fours of rows leave fewer overlaps, and are worth an eighth of a page.
         if 8 * (extent - extent % 4) * inner >= 7 * room:
             extent -= extent % 4
-        layered = stacked and cuts[0] == 1 and (axis > 0 or extent == 1)
-        return cls(shape, tuple(cuts[: axis + 1]), extent, shape[0] if layered else 1)
+        layered = tensor.is_stack and cuts[0] == 1 and (axis > 0 or extent == 1)
+        return cls(shape, tuple(cuts[: axis + 1]), extent, layered)
 
-    def at(self, layer: jax.Array | None, first_tile: jax.Array) -> tuple["Tiling", jax.Array]:
-        """The tiling of one layer and the number of its first tile, or for None the whole's."""
-        if layer is None:
-            return self, first_tile
-        one = dataclasses.replace(self, shape=(1, *self.shape[1:]), layers=1)
-        return one, first_tile + (layer * one.tiles).astype(jnp.int32)
+    def over(self, shape: Shape) -> "Tiling":
+        """The same tiles, in one layer of the tensor or in a group of equal tensors."""
+        cuts = (1,) * (len(shape) - len(self.shape)) + self.cuts
+        return dataclasses.replace(self, shape=shape, cuts=cuts)
+
+    @property
+    def layers(self) -> int:
+        return self.shape[0] if self.layered else 1
 
     @property
     def axis(self) -> int:
         return len(self.cuts) - 1
 
     @functools.cached_property
-    def local(self) -> tuple[int, ...]:
+    def local(self) -> Shape:
         """One stripe's length along each axis up to `axis`."""
         return tuple(size // cut for size, cut in zip(self.shape, self.cuts, strict=False))
 
     @functools.cached_property
-    def grid(self) -> tuple[int, ...]:
+    def grid(self) -> Shape:
         return (*self.local[:-1], -(-self.local[-1] // self.extent))
 
     @property
@@ -90,7 +73,7 @@ class Tiling:
         return math.prod(self.grid)
 
     @property
-    def tile_shape(self) -> tuple[int, ...]:
+    def tile_shape(self) -> Shape:
         return (*self.cuts[:-1], self.cuts[-1] * self.extent, *self.shape[self.axis + 1 :])
 
     @property
@@ -99,7 +82,7 @@ class Tiling:
         return -self.local[-1] % self.extent
 
     def tile(self, index: jax.Array, x: jax.Array) -> jax.Array:
-        """One tile as `[1, *tile_shape]`, or the part of it that a broadcast array has."""
+        """One tile, or the part of it that a broadcast array has."""
         x = self._split(x)
         *outer, last = jnp.unravel_index(index, self.grid)
         start = jnp.minimum(last * self.extent, self.local[-1] - self.extent)
@@ -109,16 +92,16 @@ class Tiling:
             corner[end - 1], sizes[end - 1] = place, 1
         sizes[ends[-1] - 1] = min(self.extent, x.shape[ends[-1] - 1])
         joined = (math.prod(sizes[a:b]) for a, b in itertools.pairwise((0, *ends)))
-        return jax.lax.dynamic_slice(x, corner, sizes).reshape(1, *joined, *sizes[ends[-1] :])
+        return jax.lax.dynamic_slice(x, corner, sizes).reshape(*joined, *sizes[ends[-1] :])
 
-    def owned(self, indices: jax.Array) -> jax.Array | bool:
-        """Which elements of these tiles belong to no earlier one."""
+    def owned(self, index: jax.Array) -> jax.Array | bool:
+        """Which elements of a tile belong to no earlier one."""
         if not self.overlap:
             return True
-        is_last = (indices + 1) % self.grid[-1] == 0
+        is_last = (index + 1) % self.grid[-1] == 0
         place = jnp.arange(self.cuts[-1] * self.extent) % self.extent
-        mask, after = place[None] >= self.overlap * is_last[:, None], self.shape[self.axis + 1 :]
-        return mask.reshape(len(indices), *[1] * self.axis, -1, *[1] * len(after))
+        after = len(self.shape) - self.axis - 1
+        return (place >= self.overlap * is_last).reshape(*[1] * self.axis, -1, *[1] * after)
 
     def cut_up(self, x: jax.Array) -> jax.Array:
         """All the tiles of a tensor, as `[tiles, *tile_shape]`."""
@@ -139,7 +122,7 @@ class Tiling:
             tiles = jnp.moveaxis(tiles, range(axis + 1), range(1, 2 * axis + 2, 2))
         pairs = list(itertools.chain(*zip(self.cuts, self.local, strict=True)))
         rows = tiles.reshape(*pairs[:-1], last + self.overlap, *rest)
-        return self._unjoined(self._rows(rows, self._places()).reshape(self.shape))
+        return self._rows(rows, self._places()).reshape(self.shape)
 
     def assemble_rows(self, flat: jax.Array, chosen: jax.Array) -> jax.Array:
         """The same for an unsharded tensor whose tile `k` begins `flat[chosen[k]]`."""
@@ -148,7 +131,7 @@ class Tiling:
         numbers = jax.lax.GatherDimensionNumbers((1,), (0,), (0, 1))
         starts = xla.computed_once(jnp.stack([owner, place * row], axis=1))
         rows = jax.lax.gather(flat, starts, numbers, (1, row), mode="promise_in_bounds")
-        return self._unjoined(rows.reshape(self.shape))
+        return rows.reshape(self.shape)
 
     def _places(self) -> jax.Array:
         """Where each index of `axis` lies, in its tiles put end to end."""
@@ -164,16 +147,10 @@ class Tiling:
         """Gives each element its tile's value, in a shape that broadcasts to the tensor's."""
         repeated = jnp.repeat(per_tile.reshape(self.grid), self.extent, axis=-1)
         values = jnp.tile(repeated[..., : self.local[-1]], self.cuts)
-        return self._unjoined(values.reshape(values.shape + (1,) * (len(self.shape) - values.ndim)))
-
-    def _unjoined(self, x: jax.Array) -> jax.Array:
-        at = self.joined_at
-        return x.reshape(*x.shape[:at], *self.joined, *x.shape[at + bool(self.joined) :])
+        return values.reshape(values.shape + (1,) * (len(self.shape) - values.ndim))
 
     def _split(self, x: jax.Array) -> jax.Array:
         """Makes each sharded axis up to `axis` two: the stripe, and the place within it."""
-        if self.joined:
-            x = jax.lax.collapse(x, self.joined_at, self.joined_at + len(self.joined))
         groups = [
             (size,) if cut == 1 else (1, 1) if size == 1 else (cut, size // cut)
             for size, cut in zip(x.shape, self.cuts, strict=False)

@@ -1,91 +1,74 @@
-"""The pool's part in one update: what comes before the tensors step, and the decision after."""
+"""The pool's share of one update: jobs for the loop over tensors, and the decision after it."""
 
 import dataclasses
 
 import jax
 import jax.numpy as jnp
 
-from dosa_optax._pool.design import SelectState
-from dosa_optax._pool.identify import identify
-from dosa_optax._pool.pages import Pool, Queue
-from dosa_optax._pool.paging import Paging, Table
-from dosa_optax._pool.rules import Rules
-from dosa_optax._pool.tiers import MOMENTUM, V
-from dosa_optax._state import placement
-from dosa_optax._step import hashing, rule, xla
-from dosa_optax._step.scalars import Scalars
+from dosa_optax._core import xla
+from dosa_optax._layout import placement
+from dosa_optax._moments.scalars import Scalars
+from dosa_optax._moments.sweep import Job, Jobs
+from dosa_optax._pool.pages import Ledger
+from dosa_optax._pool.paging import AdvancePages, ReadPages, Table
+from dosa_optax._pool.promotion import Promotion
+from dosa_optax._pool.scores import Seen
+from dosa_optax._pool.state import SelectState
+
+_LONGEST_COUNT = 2**31 - 1
 
 
-@dataclasses.dataclass(frozen=True)
-class PoolUpdate:
-    """`pagings` and `tables` are by the index of each tensor that has tiles."""
+def pool_jobs(state: SelectState, scalars: Scalars, sliceable: bool) -> tuple[Jobs, Jobs]:
+    """Those that step the promoted `v`, and those that read them."""
+    blueprint, ledger = state.blueprint, state.ledger
+    candidates = blueprint.candidates
+    # A promoted `v` counts the anchor as one sample, and averages evenly until `b2` takes over.
+    weights = jnp.maximum(1 - scalars.longest_v_decay, 1 / (ledger.age.astype(jnp.float32) + 2))
+    weights = jnp.where(ledger.age > 0, weights, -weights)
+    pages, weights = xla.computed_once(tuple(map(candidates.by_member, (ledger.pages, weights))))
 
-    state: SelectState
-    rules: Rules
-    scalars: Scalars
-    pagings: dict[int, Paging]
-    tables: dict[int, Table]
-
-    @classmethod
-    def begin(
-        cls, state: SelectState, rules: Rules, scalars: Scalars, nesterov: bool, sliceable: bool
-    ) -> "PoolUpdate":
-        blueprint, ledger = state.blueprint, state.ledger
-        candidates, layout, tiers = blueprint.candidates, blueprint.layout, blueprint.in_use(rules)
-        if tiers != blueprint.tiers:
-            # Dense momentum has followed what such tiles held, and carries on from it.
-            ledger = ledger.without(MOMENTUM)
-        tier = ledger.planes * state.pool.dtype.itemsize
-        table = Table(
-            jnp.int32(0),
-            ledger,
-            tier,
-            _decays(ledger.age, scalars, has_dense=blueprint.momentum is not None),
-            Queue.of(jnp.concatenate([tier[:, each.moment] == each.nbytes for each in tiers])),
-            hashing.derive_seed(rules.seed, scalars.step),
-        )
-        probes = 0 if state.probes is None else candidates.probes
-        options = tiers, sliceable, nesterov, probes, int(rules.seed)
-        first_tiles = xla.opaque(list(candidates.first_tiles[:-1]), scalars.step)
-        pagings, tables = {}, {}
-        for member, first_tile in zip(candidates.members, first_tiles, strict=True):
-            tensor, pages = member.tensor, blueprint.pages_of(member)
-            if placement.differs_from_pool(layout, tensor, state.pool):
-                specs = blueprint.slots.pool.spec, tensor.spec
-                pages = dataclasses.replace(pages, spec=specs[0], tensor_spec=specs[1])
-            pagings[tensor.index] = Paging(tensor.matrix, member.tiling, pages, *options)
-            tables[tensor.index] = table._replace(first_tile=first_tile)
-        return cls(state._replace(ledger=ledger), rules, scalars, pagings, tables)
-
-    @property
-    def pool(self) -> Pool:
-        return Pool(self.state.pool, self.state.ledger.peak)
-
-    def why_whole(self, index: int) -> str | None:
-        shared = index in self.pagings and self.pagings[index].tiling.layers == 1
-        return "its layers share tiles of the pool" if shared else None
-
-    def end(self, pool: Pool, probes: list[tuple[jax.Array, ...]]) -> SelectState:
-        """`probes` has what each tensor with tiles sampled."""
-        ledger, tier = self.state.ledger, next(iter(self.tables.values())).tier
-        age = jnp.minimum(ledger.age, 2**31 - 2) + (tier > 0)
-        ledger = ledger._replace(age=age, written=tier.astype(jnp.int8), peak=pool.peaks)
-        # The pool stays out of `cond`, whose outputs XLA would copy.
-        state = identify(
-            self.state._replace(pool=None, ledger=ledger),
-            self.rules,
-            tuple(map(jnp.concatenate, zip(*probes, strict=True))),
-            jax.lax.stop_gradient(self.scalars.hyper),
-            self.scalars.step,
-        )
-        return state._replace(pool=pool.words)
+    advance, read = {}, {}
+    for member in candidates.members:
+        tensor, mover, k = member.tensor, blueprint.pages_of(member), member.tensor.index
+        if placement.differs_from_pool(blueprint.layout, tensor, state.pool):
+            mover = dataclasses.replace(
+                mover, spec=blueprint.slots.pool.spec, tensor_spec=tensor.spec
+            )
+        places = tuple(map(jnp.asarray, candidates.places[k])) if candidates.probes else ()
+        part = AdvancePages(member.tiling, mover, tensor.matrix, sliceable)
+        advance[k] = Job(part, (Table(pages[k], weights[k]), places))
+        read[k] = Job(ReadPages(member.tiling, mover), pages[k])
+    return advance, read
 
 
-def _decays(age: jax.Array, scalars: Scalars, has_dense: bool) -> jax.Array:
-    b1, b2 = scalars.hyper.b1, scalars.hyper.b2
-    if not has_dense:
-        momentum = rule.momentum_decay(b1, age[:, MOMENTUM], rule.POOL_RAMP)
-        return jnp.stack([rule.v_decay(b2, age[:, V]), momentum], axis=1)
-    # Beside dense momentum the steps are already smooth, and a first raw one would be a jolt.
-    v = rule.v_decay(jnp.minimum(b2, 1 - rule.early_weight(scalars.step)), age[:, V])
-    return jnp.stack([v, jnp.full_like(v, b1)], axis=1)
+def after_step(
+    state: SelectState,
+    promotion: Promotion,
+    scalars: Scalars,
+    pool: jax.Array,
+    samples: dict[int, tuple[jax.Array, jax.Array]],
+    decoded: tuple[jax.Array, ...] = (),
+) -> SelectState:
+    """Measures the candidates, and decides if that is due. It takes effect from the next step."""
+    blueprint, held = state.blueprint, state.ledger.pages > 0
+    candidates = blueprint.candidates
+    age = jnp.minimum(state.ledger.age, _LONGEST_COUNT - 1) + held
+    observed = jnp.minimum(state.observed, _LONGEST_COUNT - 1) + 1
+    state = state._replace(pool=pool, ledger=Ledger(state.ledger.pages, age), observed=observed)
+
+    grad = root = jnp.zeros((len(candidates.layer_shapes), 0), jnp.float32)
+    if candidates.probes:
+        grad, root = (candidates.joined({k: x[n] for k, x in samples.items()}) for n in (0, 1))
+    hyper, decoded = jax.lax.stop_gradient((scalars.hyper, decoded))
+    timing = observed, scalars.step % promotion.interval == 0, state.record.rounds
+    seen = Seen(candidates, promotion, hyper, *timing, grad, root, decoded, held)
+    return state.decided(blueprint.score.measure(state.probes, seen), promotion)
+
+
+def promoted_masks(state: SelectState) -> dict[int, jax.Array]:
+    """By tensor index, which elements have an exact `v`, in a shape that broadcasts."""
+    candidates = state.blueprint.candidates
+    held = candidates.by_member(state.ledger.pages > 0)
+    return {
+        tensor.index: tiling.spread(held[tensor.index]) for tensor, _, tiling in candidates.members
+    }

@@ -1,44 +1,42 @@
 """Moving a run from AdamW or Adafactor to DOSA, or to another budget (our extension)."""
 
-import functools
 import itertools
 import operator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from dosa_optax._checks import require_decay
-from dosa_optax._pool import identify
-from dosa_optax._pool.design import SelectState
-from dosa_optax._pool.rules import Rules
-from dosa_optax._pool.sampling import sample_all
-from dosa_optax._saved import sources, transfer
-from dosa_optax._saved.transfer import Known
-from dosa_optax._state import mirror, placement
-from dosa_optax._state.anchors import AnchorState
-from dosa_optax._state.trees import spell
-from dosa_optax._states import Stages, check_state, is_stage
-from dosa_optax._step.numerics import Hyperparameters
-from dosa_optax._step.scalars import hyperparameters
+from dosa_optax._core.checks import require_decay
+from dosa_optax._core.trees import Tree, spell
+from dosa_optax._layout import mirror, placement
+from dosa_optax._layout.mirror import is_stage
+from dosa_optax._moments.scalars import Hyperparameters
+from dosa_optax._moments.state import BlendState
+from dosa_optax._optimizer.state import Stages, check_state, find
+from dosa_optax._saved import fitting, sources
+from dosa_optax._saved.sources import Source
+
+# Leaves, each with the names of the fields that lead to it.
+Fields = list[tuple[str, jax.Array]]
+Decay = ArrayLike | None
 
 _USUAL = 0.9, 0.999
 
 
 def convert(
-    state: Any,
+    state: Tree,
     optimizer: optax.GradientTransformation,
-    params: Any,
+    params: Tree,
     *,
     b1: ArrayLike | None = None,
     b2: ArrayLike | None = None,
     eps: ArrayLike = 1e-8,
-) -> Any:
+) -> Tree:
     """Turns the state of AdamW, Adafactor or DOSA at any budget into a state for `optimizer`.
 
-    Anchors, sketches and dense momentum are fitted to the old moments. The pool goes to those with
+    Anchors, sketches and momentum are fitted to the old moments. The pool goes to those with
     the best long-horizon bounds, and starts from their old values. Schedules keep their counts.
     A tensor may have grown at the end of its axes, as an embedding does with new tokens.
 
@@ -65,18 +63,18 @@ def convert(
         if decay is not None:
             require_decay(name, decay)
     fresh = optimizer.init(params)
-    (sources, kept), (targets, others) = _split(state), _split(fresh)
+    (olds, kept), (targets, others) = _split(state), _split(fresh)
     if not any(isinstance(target, Stages) for target in targets):
         raise ValueError("`optimizer` must contain DOSA. For plain AdamW, use budget='100%'.")
-    if len(sources) != len(targets):
+    if len(olds) != len(targets):
         raise ValueError(
-            f"`state` holds {len(sources)} Adam or DOSA states, but `optimizer` needs "
+            f"`state` holds {len(olds)} Adam or DOSA states, but `optimizer` needs "
             f"{len(targets)}. Wrap the new optimizer as the old one was wrapped."
         )
     _check_wrappers(kept, others)
 
-    converted: list[Any] = []
-    for source, target in zip(sources, targets, strict=True):
+    converted: list[Tree] = []
+    for source, target in zip(olds, targets, strict=True):
         if not isinstance(target, Stages):
             # A part of the model that stays with Optax's optimizer.
             _check_wrappers(*(_by_field(each) for each in (source, target)))
@@ -85,15 +83,14 @@ def convert(
         _check_tensors(source, target)
         decays = target.anchor.blueprint.decays
         old, new = _old_decays(source, (b1, b2), decays), zip(decays, (b1, b2), _USUAL, strict=True)
-        hypers = [hyperparameters(x, y, eps, 0.0) for x, y in (old, map(_first_known, new))]
-        move = functools.partial(_moved, rules=target.select and target.select.blueprint.rules)
-        stages = placement.call_on_any_mesh(move, source, target, *hypers, like=target)
+        hypers = [Hyperparameters.of(x, y, eps) for x, y in (old, map(_first_known, new))]
+        stages = placement.call_on_any_mesh(_moved, source, target, *hypers, like=target)
         converted += [
             placement.keep_sharded(stage, params) for stage in stages if stage is not None
         ]
     stages_left, kept_left = iter(converted), (leaf for _, leaf in kept)
 
-    def filled(node: Any) -> Any:
+    def filled(node: Tree) -> Tree:
         if is_stage(node):
             return mirror.shaped_like(next(stages_left), node)
         return jax.tree.map(jnp.copy, next(stages_left if _holds_moments(node) else kept_left))
@@ -101,36 +98,29 @@ def convert(
     return jax.tree.map(filled, fresh, is_leaf=_holds_moments)
 
 
-def _holds_moments(node: Any) -> bool:
+def _holds_moments(node: Tree) -> bool:
     return is_stage(node) or isinstance(node, sources.OPTAX_STATES)
 
 
-def _split(state: Any) -> tuple[list[Any], list[tuple[str, Any]]]:
-    """The moment states, and every other leaf with the names of the fields that lead to it."""
-    optimizers: list[Any] = []
-    others = []
-    for path, node in jax.tree.leaves_with_path(state, is_leaf=_holds_moments):
-        if isinstance(node, sources.OPTAX_STATES):
-            optimizers.append(node)
-        elif isinstance(node, AnchorState):
-            optimizers.append(Stages(None).with_stage(node))
-        elif is_stage(node):
-            optimizers[-1] = optimizers[-1].with_stage(node)
-        else:
-            others.append((_fields(path), node))
-    return optimizers, others
+def _split(state: Tree) -> tuple[list[Source], Fields]:
+    """The moment states, and every other leaf."""
+    nodes = jax.tree.leaves_with_path(state, is_leaf=_holds_moments)
+    ours = iter(find(state) if any(is_stage(node) for _, node in nodes) else ())
+    ends = (node for _, node in nodes if isinstance(node, (*sources.OPTAX_STATES, BlendState)))
+    optimizers = [next(ours) if is_stage(node) else node for node in ends if _holds_moments(node)]
+    return optimizers, [(_fields(path), node) for path, node in nodes if not _holds_moments(node)]
 
 
-def _fields(path: tuple[Any, ...]) -> str:
+def _fields(path: jax.tree_util.KeyPath) -> str:
     """Positions are left out, because stateless links shift them."""
     return "/".join(spell(tuple(k for k in path if not isinstance(k, jax.tree_util.SequenceKey))))
 
 
-def _by_field(state: Any) -> list[tuple[str, Any]]:
+def _by_field(state: Tree) -> Fields:
     return [(_fields(path), leaf) for path, leaf in jax.tree.leaves_with_path(state)]
 
 
-def _check_wrappers(old: list[tuple[str, Any]], new: list[tuple[str, Any]]) -> None:
+def _check_wrappers(old: Fields, new: Fields) -> None:
     outlines = ([f"{name} {jnp.shape(leaf)}" for name, leaf in each] for each in (old, new))
     for was, now in itertools.zip_longest(*outlines, fillvalue="nothing"):
         if was != now:
@@ -141,7 +131,7 @@ def _check_wrappers(old: list[tuple[str, Any]], new: list[tuple[str, Any]]) -> N
             )
 
 
-def _check_tensors(source: Any, target: Stages) -> None:
+def _check_tensors(source: Source, target: Stages) -> None:
     if isinstance(source, Stages) and not isinstance(source.anchor.header, jax.core.Tracer):
         check_state(source)
     old, new = sources.outlines(source), sources.outlines(target)
@@ -155,7 +145,9 @@ def _check_tensors(source: Any, target: Stages) -> None:
             )
 
 
-def _old_decays(source: Any, given: tuple[Any, Any], new: tuple[Any, Any]) -> list[Any]:
+def _old_decays(
+    source: Source, given: tuple[Decay, ...], new: tuple[float | None, ...]
+) -> list[ArrayLike]:
     """Adam's moments cannot be read without them while their bias correction still counts."""
     recorded = source.anchor.blueprint.decays if isinstance(source, Stages) else (None, None)
     count, decays = sources.count_of(source), []
@@ -173,49 +165,18 @@ def _old_decays(source: Any, given: tuple[Any, Any], new: tuple[Any, Any]) -> li
     return decays
 
 
-def _first_known(values: tuple[Any, ...]) -> Any:
+def _first_known(values: tuple[Decay, ...]) -> ArrayLike:
     return next(value for value in values if value is not None)
 
 
-@functools.partial(jax.jit, static_argnames="rules")
-def _moved(
-    source: Any, target: Stages, old: Hyperparameters, new: Hyperparameters, rules: Rules
-) -> Stages:
+@jax.jit
+def _moved(source: Source, target: Stages, old: Hyperparameters, new: Hyperparameters) -> Stages:
     anchor, sketch, select, last = target
-    count, known = (
-        sources.count_of(source),
-        sources.recall(source, anchor.blueprint.layout.tensors, old),
-    )
-    anchor = transfer.fit_anchors(anchor, known, count, new)
-    if select is not None and select.pool is not None:
-        select = transfer.fill_pool(_allocate(select, rules, anchor, known, new), known)
-    return Stages(
-        anchor,
-        sketch and transfer.fit_sketches(sketch, known, new),
-        select,
-        last and transfer.fit_momentum(last, known, count, new),
-    )
-
-
-def _allocate(
-    select: SelectState,
-    rules: Rules,
-    anchor: AnchorState,
-    known: dict[int, Known],
-    hyper: Hyperparameters,
-) -> SelectState:
-    """Seeds the probes from the old moments, and holds a round of promotion on them."""
-    candidates = select.blueprint.candidates
-    if rules.score == "fixed":
-        return identify.fixed_round(select, rules)
-    arrays = {t.index: (known[t.index], sources.root(anchor, t)) for t, _, _ in candidates.members}
-    old, root = sample_all(candidates, rules.seed, arrays)
-    probes = select.probes._replace(v=old.v)
-    # Eq. 1 needs fresh gradients, so its first round comes after the switch.
-    if rules.score == "horizon":
-        probes = probes._replace(recent_square=old.v, oscillation=old.v * old.oscillating)
-        select = select._replace(probes=probes, observed=anchor.count)
-        select = identify.horizon_round(select, rules, root, hyper)
-        probes = select.probes
-    # Where the old state had only an anchor, the probes must learn `v` afresh.
-    return select._replace(probes=probes, observed=jnp.min(old.v_age))
+    count = sources.count_of(source)
+    known = sources.recall(source, anchor.blueprint.layout.tensors, old)
+    anchor = fitting.fit_anchors(anchor, known, count, new)
+    if sketch:
+        sketch = fitting.fit_sketches(sketch, known, new)
+    if select:
+        select = fitting.fill_pool(fitting.allocate_pool(select, anchor, known, new), known)
+    return Stages(anchor, sketch, select, fitting.fit_momentum(last, known, count, new))

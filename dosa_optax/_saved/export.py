@@ -5,23 +5,21 @@ import pickle
 import jax.export
 
 from dosa_optax._inspect.norms import NormsState
-from dosa_optax._paper.alpha_rules import Trial
+from dosa_optax._layout.blueprint import Blueprint
+from dosa_optax._moments.state import AnchorState, BlendState
+from dosa_optax._paper.alpha_rules import RuleState, Trial
 from dosa_optax._paper.choose import ChoiceState
 from dosa_optax._paper.one_step import Batches, OneStepProbes
-from dosa_optax._paper.sketches import SketchState
 from dosa_optax._pool.decision import Record
-from dosa_optax._pool.design import SelectState
-from dosa_optax._pool.evidence import Series
-from dosa_optax._pool.horizon import HorizonProbes
-from dosa_optax._pool.lcb import Bounds
+from dosa_optax._pool.evidence import Bounds, Series
 from dosa_optax._pool.pages import Ledger
-from dosa_optax._state.anchors import AnchorState
-from dosa_optax._state.blueprint import Blueprint
-from dosa_optax._state.momentum import BlendState
+from dosa_optax._pool.scores import HorizonProbes
+from dosa_optax._pool.state import SelectState
+from dosa_optax._sketch.state import SketchState
 from dosa_optax._weights.rounding import StochasticRoundState
 
 _STAGES = AnchorState, SketchState, SelectState, BlendState
-_PARTS = Ledger, Record, Bounds, HorizonProbes, OneStepProbes, Batches, Series, Trial
+_PARTS = Ledger, Record, Bounds, HorizonProbes, OneStepProbes, Batches, Series, RuleState, Trial
 
 for _tuple in (*_STAGES, *_PARTS, ChoiceState, NormsState, StochasticRoundState):
     jax.export.register_namedtuple_serialization(

@@ -7,14 +7,23 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from dosa_optax._checks import require_integer
-from dosa_optax._step import hashing, xla
-from dosa_optax._step.rounding import SIXTEEN_BITS, at_random
+from dosa_optax._core import xla
+from dosa_optax._core.checks import require_integer
+from dosa_optax._core.noise import (
+    SIXTEEN_BITS,
+    Noise,
+    ScrambledNoise,
+    at_random,
+    derive_seed,
+    keys,
+    salt,
+    scramble,
+)
 from dosa_optax._weights.tensor import Packed, added, is_packed
 from dosa_optax._weights.trees import has_packed
 
 _Tensor = jax.Array | Packed | None
-# Momentum's seed is derived from the step alone. This keeps ours apart from it.
+# Keeps the weights' noise apart from momentum's and the updates'.
 _WEIGHTS = 0x57454947
 
 
@@ -36,7 +45,7 @@ def apply_updates(params: optax.Params, updates: optax.Updates, key: jax.Array) 
       >>> round(float(moved.mean(dtype=jnp.float32)), 4)
       0.999
     """
-    return _apply(params, updates, jax.random.bits(key, dtype=jnp.uint32))
+    return _apply(params, updates, _keys(jax.random.bits(key, dtype=jnp.uint32)))
 
 
 class StochasticRoundState(NamedTuple):
@@ -76,14 +85,12 @@ def stochastic_round(seed: int = 0) -> optax.GradientTransformation:
                 "dosa.apply_updates or dosa.value_and_step."
             )
 
-        def distance(
-            param: jax.Array, update: jax.Array | None, noise: hashing.Noise
-        ) -> jax.Array | None:
+        def distance(param: jax.Array, update: jax.Array | None, noise: Noise) -> jax.Array | None:
             if not _is_narrow(param) or update is None:
                 return update
             return _rounded_sum(param, update, noise) - param.astype(jnp.float32)
 
-        updates = _map(distance, params, updates, hashing.derive_seed(_WEIGHTS, seed, state.count))
+        updates = _map(distance, params, updates, _keys(state.count, seed))
         # It may wrap around, which only the noise sees.
         return updates, StochasticRoundState(state.count + 1)
 
@@ -92,7 +99,7 @@ def stochastic_round(seed: int = 0) -> optax.GradientTransformation:
 
 def apply_at_step(params: optax.Params, updates: optax.Updates, count: jax.Array) -> optax.Params:
     """What `optax.apply_updates` gives after `stochastic_round()` has counted that many steps."""
-    return _apply(params, updates, hashing.derive_seed(_WEIGHTS, 0, count))
+    return _apply(params, updates, _keys(count))
 
 
 def apply_without_a_count(
@@ -102,31 +109,33 @@ def apply_without_a_count(
 
     A step that moved none would repeat for ever, so the noise must make such a step rare.
     """
-    seed = hashing.derive_seed(
-        _WEIGHTS, _fingerprint(params), loss.astype("float32").view("uint32")
-    )
-    return _apply(params, updates, seed, hashing.ScrambledNoise)
+    number = scramble(_fingerprint(params)) + loss.astype("float32").view("uint32")
+    return _apply(params, updates, _keys(number), ScrambledNoise)
+
+
+def _keys(step: jax.Array, seed: int = 0) -> jax.Array:
+    return keys(step, derive_seed(_WEIGHTS, int(seed)))
 
 
 def _fingerprint(params: optax.Params) -> jax.Array:
     """A uint32 that changes when any 16-bit or packed parameter does."""
-    total = jnp.uint32(0)
+    total, fixed = jnp.uint32(0), _keys(jnp.uint32(0))
     tensors = jax.tree.leaves(params, is_leaf=is_packed)
     rounded = [x for x in tensors if is_packed(x) or _is_narrow(x)]
     for index, param in enumerate(jax.tree.leaves(rounded)):
-        words = hashing.Noise(jnp.uint32(_WEIGHTS), None, hashing.salt(index)).words(param.shape)
+        words = Noise(fixed, jnp.asarray(salt(index))).words(param.shape)
         bits = jax.lax.bitcast_convert_type(param, f"uint{8 * param.dtype.itemsize}")
-        total += hashing.scramble(words + bits.astype(jnp.uint32)).sum(dtype=jnp.uint32)
+        total += scramble(words + bits.astype(jnp.uint32)).sum(dtype=jnp.uint32)
     return total
 
 
 def _apply(
     params: optax.Params,
     updates: optax.Updates,
-    seed: jax.Array,
-    kind: type[hashing.Noise] = hashing.Noise,
+    of_step: jax.Array,
+    kind: type[Noise] = Noise,
 ) -> optax.Params:
-    def apply(param: _Tensor, update: jax.Array | None, noise: hashing.Noise) -> _Tensor:
+    def apply(param: _Tensor, update: jax.Array | None, noise: Noise) -> _Tensor:
         if param is None or update is None:
             return param
         if isinstance(param, Packed):
@@ -135,20 +144,24 @@ def _apply(
             return optax.apply_updates(param, update)
         return _rounded_sum(param, update, kind(*noise)).astype(param.dtype)
 
-    return _map(apply, params, updates, seed)
+    return _map(apply, params, updates, of_step)
 
 
 def _map(
-    function: Callable[..., _Tensor], params: optax.Params, updates: optax.Updates, seed: jax.Array
+    function: Callable[..., _Tensor],
+    params: optax.Params,
+    updates: optax.Updates,
+    of_step: jax.Array,
 ) -> optax.Params:
     # Gaps are counted, so that the groups of `optax.partition` do not share noise.
     def is_gap(node: object) -> bool:
         return node is None or _is_masked(node) or is_packed(node)
 
-    salts = iter(xla.salts(len(jax.tree.leaves(params, is_leaf=is_gap)), seed))
+    count = len(jax.tree.leaves(params, is_leaf=is_gap))
+    salts = iter(xla.opaque(list(map(salt, range(count))), of_step[0]))
 
     def seeded(param: _Tensor, update: _Tensor) -> _Tensor:
-        noise = hashing.Noise(seed, None, next(salts))
+        noise = Noise(of_step, next(salts))
         return update if _is_masked(param) else function(param, update, noise)
 
     return jax.tree.map(seeded, params, updates, is_leaf=is_gap)
@@ -172,7 +185,9 @@ def _is_narrow(param: jax.Array | None) -> bool:
 
 
 @jax.jit
-def _rounded_sum(param: jax.Array, update: jax.Array, noise: hashing.Noise) -> jax.Array:
+def _rounded_sum(param: jax.Array, update: jax.Array, noise: Noise) -> jax.Array:
     return at_random(
-        param.astype(jnp.float32) + jnp.asarray(update, jnp.float32), param.dtype, noise
+        param.astype(jnp.float32) + jnp.asarray(update, jnp.float32),
+        param.dtype,
+        noise.words(param.shape),
     )

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from dosa_optax._state import placement
-from dosa_optax._step import xla
-from dosa_optax._step.layers import Operands, per_row
-from dosa_optax._step.numerics import TINY, pad_axis
-from dosa_optax._step.packing import Packing
+from dosa_optax._core import xla
+from dosa_optax._core.marking import Operands, per_row
+from dosa_optax._core.numerics import TINY, pad_axis
+from dosa_optax._core.packing import Packing
+from dosa_optax._layout import placement
 
 FORMAT_VERSION = 1
 BITS = 8, 10, 12

@@ -9,12 +9,10 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from dosa_optax import _checks
-from dosa_optax._options import Mask
-from dosa_optax._state import placement
-from dosa_optax._state.specs import as_spec
-from dosa_optax._state.trees import named_leaves, resolve_mask
-from dosa_optax._step.layers import Tree
+from dosa_optax._core import checks
+from dosa_optax._core.trees import Mask, Tree, named_leaves, resolve_mask
+from dosa_optax._layout import placement
+from dosa_optax._layout.sharding import as_spec
 from dosa_optax._weights.tensor import BITS, GROUP, Packed, added, is_packed, low_packing, values
 
 # Smaller tensors save next to nothing, and a stack of norms' scales has a row for each layer.
@@ -47,7 +45,7 @@ def pack(params: optax.Params, bits: int = 10, *, mask: Mask = None) -> optax.Pa
       >>> bool(jnp.abs(dosa.unpack(packed)["w"] - params["w"]).max() < 0.005)
       True
     """
-    _checks.require_static("bits", bits)
+    checks.require_static("bits", bits)
     if not hasattr(bits, "__index__") or bits not in BITS:
         raise ValueError(f"`bits` must be 8, 10 or 12; got {bits!r}. For 16, use bfloat16.")
     tensors, treedef = jax.tree.flatten(params, is_leaf=is_packed)

@@ -1,0 +1,1 @@
+"""Checks, trees, numerics, noise and compiler tricks: nothing here knows of an optimizer."""

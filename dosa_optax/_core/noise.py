@@ -1,0 +1,129 @@
+"""Stateless hashes, the noise that is made of them, and rounding at random.
+
+Saved sketches and probes depend on `scramble`, `derive_seed` and `hash_grid`: never change them.
+They take NumPy's arrays as well as JAX's. Rounding noise is no part of any format.
+"""
+
+import functools
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from dosa_optax._core.marking import is_marking
+from dosa_optax._core.numerics import Shape
+
+Words = TypeVar("Words", jax.Array, np.ndarray)
+
+SIXTEEN_BITS = jnp.bfloat16, jnp.float16
+_GOLDEN = np.uint32(0x9E3779B9)
+_KEYS = 16
+
+
+def scramble(x: Words) -> Words:
+    """MurmurHash3's 32-bit finaliser (Austin Appleby, public domain)."""
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
+
+
+def derive_seed(*parts: int) -> int:
+    """One 32-bit number from several, on the host."""
+    seed = np.zeros(1, np.uint32)
+    for part in parts:
+        seed = scramble(seed + _GOLDEN + np.uint32(part))
+    return int(seed[0])
+
+
+def hash_grid(rows: Words, columns: Words, seed: int | jax.Array) -> Words:
+    """A uint32 for each cell. Two coordinates let a grid grow past 2**32 cells."""
+    word = np.uint32(seed) if isinstance(seed, int) else seed
+    return scramble(rows * _GOLDEN + word + columns)
+
+
+def keys(step: ArrayLike, stream: int) -> jax.Array:
+    """The random words from which all noise of one `stream` is made in one step."""
+    offsets = scramble(np.arange(_KEYS, dtype=np.uint32) + np.uint32(derive_seed(stream)))
+    words = scramble(jnp.asarray(step).astype(jnp.uint32) * _GOLDEN + offsets)
+    # Hashed once, and not again in every kernel that reads one.
+    return jax.lax.optimization_barrier(words)
+
+
+def salt(index: int, shape: Shape = ()) -> np.ndarray:
+    """Distinct words for the tensor of this index: one, or in `shape` one for each layer."""
+    layers = np.arange(np.prod(shape, dtype=int), dtype=np.uint32)
+    return (layers + np.uint32(index * int(_GOLDEN) % 2**32)).reshape(shape)
+
+
+class Noise(NamedTuple):
+    """Uniform noise for one tensor: the sum of its salt and its coordinates, each times a key.
+
+    That is pairwise independent (Dietzfelbinger, STACS 1996), and costs no hash for each element.
+    An axis along which `salt` varies needs no coordinate. So a layer gets the same noise alone as
+    in its stack, and a tensor the same alone as in a group.
+    """
+
+    keys: jax.Array
+    salt: jax.Array
+
+    def __call__(self, shape: Shape) -> jax.Array:
+        return uniform(self.words(shape))
+
+    def other(self, number: int) -> "Noise":
+        """Unrelated noise, for a tensor's second or third rounding in one step."""
+        return self._replace(keys=jnp.roll(self.keys, 5 * number))
+
+    def terms(self, shape: Shape) -> list[jax.Array]:
+        """Thin arrays whose sum is `words`."""
+
+        def key(index: int) -> jax.Array:
+            return jax.lax.index_in_dim(self.keys, index, keepdims=False)
+
+        salt, rank = jax.lax.broadcast_to_rank(self.salt, len(shape)), len(shape)
+        places = jnp.indices(shape, jnp.uint32, sparse=True)
+        axes = (axis for axis in range(rank) if salt.shape[axis] < shape[axis])
+        coordinates = (key(2 + (axis - rank) % (_KEYS - 2)) * places[axis] for axis in axes)
+        return [key(1) * salt + key(0), *coordinates]
+
+    def words(self, shape: Shape) -> jax.Array:
+        terms = self.terms(shape)
+        # From the last axis on, no partial sum is small enough for a GPU to want to store it. But
+        # a scan would store one that lacks the salt, for all its layers to share.
+        return functools.reduce(jnp.add, terms if is_marking() else terms[::-1])
+
+    def centred(self, shape: Shape) -> jax.Array:
+        """From -1/2 to 1/2, in fewer instructions."""
+        signed = jax.lax.bitcast_convert_type(self.words(shape), jnp.int32)
+        return signed.astype(jnp.float32) * 2.0**-32
+
+
+class ScrambledNoise(Noise):
+    """Dearer, but rare events in different cells are independent, and not only in pairs."""
+
+    def words(self, shape: Shape) -> jax.Array:
+        return scramble(super().words(shape))
+
+
+def uniform(words: jax.Array) -> jax.Array:
+    """Float32 values in [0, 1)."""
+    return jax.lax.bitcast_convert_type(words >> 9 | np.uint32(0x3F800000), jnp.float32) - 1
+
+
+def at_random(exact: jax.Array, dtype: DTypeLike, words: jax.Array) -> jax.Array:
+    """In float32, one of the two values of a 16-bit `dtype` around each element, without bias."""
+    bits = jax.lax.bitcast_convert_type(exact, jnp.uint32)
+    if dtype == jnp.bfloat16:
+        # A carry out of the lower half rounds up, as often as that half is large.
+        kept = (bits + (words >> 16)) & np.uint32(0xFFFF0000)
+        rounded = jax.lax.bitcast_convert_type(kept, jnp.float32)
+    else:
+        # Below float16's smallest normal number its spacing no longer shrinks.
+        exponent = jnp.clip(bits << 1 >> 24, np.uint32(127 - 14), np.uint32(127 + 16)) - 10
+        spacing, inverse = (
+            jax.lax.bitcast_convert_type(e << 23, jnp.float32) for e in (exponent, 254 - exponent)
+        )
+        dither = (words >> 20).astype(jnp.float32) / 2**12
+        rounded = jnp.floor(exact * inverse + dither) * spacing
+    return jnp.where(jnp.isfinite(exact), rounded, exact)

@@ -1,0 +1,261 @@
+"""What is written for a compiler's sake. No function here changes a result."""
+
+import functools
+import math
+import os
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dosa_optax._core.numerics import Axes, straight_through, widen
+from dosa_optax._core.packing import Packing
+
+B = TypeVar("B")
+T = TypeVar("T")
+
+OFF = os.environ.get("OFF", "").split(",")
+_CHEAP_TO_STORE = 2**14
+_GPU_PARTS = 8
+
+
+def on_a_mesh(x: jax.Array) -> bool:
+    mesh = jax.typeof(x).sharding.mesh
+    return (jax.sharding.get_abstract_mesh() if mesh.empty else mesh).size > 1
+
+
+def gpu_or_other(gpu: Callable[[], T], other: Callable[[], T]) -> T:
+    return jax.lax.platform_dependent(cuda=gpu, rocm=gpu, default=other)
+
+
+def cpu_or_other(cpu: Callable[[], T], other: Callable[[], T]) -> T:
+    return jax.lax.platform_dependent(cpu=cpu, default=other)
+
+
+def sums(terms: tuple[jax.Array, ...], axes: Axes) -> tuple[jax.Array, ...]:
+    """The sum of each, from one read of what they are computed from.
+
+    Separate sums would store their terms first.
+    """
+    if "sums" in OFF:
+        return tuple(jnp.sum(each, axes, each.dtype, keepdims=True) for each in terms)
+    if on_a_mesh(terms[0]):
+        # One joint sum would gather every device's partial sums.
+        return tuple(jnp.sum(each, axes, each.dtype, keepdims=True) for each in terms)
+    shape, axes = terms[0].shape, tuple(sorted(axis % terms[0].ndim for axis in axes))
+    size, first = terms[0].size, axes[0]
+    few = size // math.prod(shape[axis] for axis in axes) <= _CHEAP_TO_STORE < size
+    if not few or axes[-1] == len(shape) - 1 or "parts" in OFF:
+        return _joint_sums(terms, axes)
+
+    def in_parts() -> tuple[jax.Array, ...]:
+        # A sum down few columns leaves a GPU so idle that XLA would rather store the terms.
+        parts = math.gcd(shape[first], _GPU_PARTS)
+        split = tuple(x.reshape(*shape[:first], parts, -1, *shape[first + 1 :]) for x in terms)
+        partial = _joint_sums(split, tuple(axis + 1 for axis in axes))
+        partial = jax.lax.optimization_barrier(tuple(x.squeeze(first + 1) for x in partial))
+        return tuple(jnp.sum(x, first, x.dtype, keepdims=True) for x in partial)
+
+    return gpu_or_other(in_parts, lambda: _joint_sums(terms, axes))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _joint_sums(terms: tuple[jax.Array, ...], axes: Axes) -> tuple[jax.Array, ...]:
+    zeros = tuple(np.zeros((), each.dtype) for each in terms)
+    totals = jax.lax.reduce(terms, zeros, lambda a, b: tuple(map(jnp.add, a, b)), axes)
+    return tuple(jnp.expand_dims(each, axes) for each in totals)
+
+
+@_joint_sums.defjvp
+def _(axes: Axes, primals: tuple[T], tangents: tuple[T]) -> tuple[T, T]:
+    # JAX cannot transpose a joint sum.
+    plain = functools.partial(jax.tree.map, lambda x: jnp.sum(x, axes, x.dtype, keepdims=True))
+    return jax.jvp(plain, primals, tangents)
+
+
+def total(terms: jax.Array, axes: Axes) -> jax.Array:
+    """A sum whose terms are never stored. For a single one, XLA may store or transpose them."""
+    return jnp.maximum(*sums((terms, terms), axes))
+
+
+def sums_of_squares(
+    grad: jax.Array, limit: jax.Array, axes: Axes, weights: jax.Array | None = None
+) -> tuple[jax.Array, ...]:
+    """The sums of `clean(grad, limit) ** 2`, then the same with `weights`.
+
+    Without weights, the second result counts the elements that are not finite. A CPU is fast only
+    at sums of products, so it cleans the gradient only if those show the need.
+    """
+
+    def cleaned() -> tuple[jax.Array, ...]:
+        wide = widen(_unshared(grad, 1 + (weights is None)))
+        finite, zeros = jnp.isfinite(wide), jnp.zeros_like(wide)
+        square = jax.lax.select(finite, jnp.minimum(wide * wide, limit * limit), zeros)
+        other = (~finite).astype(jnp.float32) if weights is None else square * weights
+        return sums((square, other), axes)
+
+    def if_needed() -> tuple[jax.Array, ...]:
+        first, second, third = (widen(_unshared(grad, k)) for k in (3, 4, 5))
+        if weights is None:
+            plain = jnp.sum(first * first, axes, keepdims=True)
+            other = jnp.zeros_like(plain)
+        else:
+            plain = jnp.sum(second * second, axes, keepdims=True)
+            other = jnp.sum(third * (third * weights), axes, keepdims=True)
+        return jax.lax.cond(jnp.all(plain <= limit * limit), lambda: (plain, other), cleaned)
+
+    if "hope" in OFF:
+        return cleaned()
+    return cleaned() if on_a_mesh(grad) else cpu_or_other(if_needed, cleaned)
+
+
+def _unshared(x: jax.Array, reader: int) -> jax.Array:
+    """XLA stores the terms that two sums share. Behind its own barriers, each computes its own."""
+    for _ in range(reader * ("unshared" not in OFF)):
+        x = jax.lax.optimization_barrier(x)
+    return x
+
+
+def count_not_finite(x: jax.Array) -> jax.Array:
+    """As float32. A CPU would store the flags first, so it looks at a plain sum before that."""
+
+    def count() -> jax.Array:
+        return jnp.sum(~jnp.isfinite(x), dtype=jnp.float32)
+
+    def if_needed() -> jax.Array:
+        def unstored() -> jax.Array:
+            return total((~jnp.isfinite(x)).astype(jnp.float32), tuple(range(x.ndim))).sum()
+
+        return jax.lax.cond(jnp.isfinite(jnp.sum(x)), lambda: jnp.float32(0), unstored)
+
+    return count() if x.size <= _CHEAP_TO_STORE else cpu_or_other(if_needed, count)
+
+
+def sum_of_levels(
+    packing: Packing, function: Callable[[jax.Array], jax.Array], words: jax.Array, axes: Axes
+) -> jax.Array:
+    """The float32 sum of an integer function of the levels, which is below `4 ** bits`.
+
+    Taken a field at a time, each word is read once, and not once for each of its levels.
+    """
+    axes = tuple(axis % words.ndim for axis in axes)
+    length = math.prod(packing.shape[axis] for axis in axes)
+    if "levels" not in OFF:
+        fields = [function(packing.field(words, index)) for index in range(packing.fields)]
+        if packing.axis in axes and packing.shape[packing.axis] % packing.fields == 0:
+            return total(functools.reduce(jnp.add, fields).astype(jnp.float32), axes)
+        if packing.axis not in axes and length << 2 * packing.bits < 2**31:
+            # In integers, whose sums a CPU may reorder, and so vectorise.
+            grouped = jnp.stack(sums(tuple(fields), axes), packing.axis + 1)
+            return packing.ungrouped(grouped).astype(jnp.float32)
+    return total(function(packing.unpack(words)).astype(jnp.float32), axes)
+
+
+def rewrite_words(
+    packing: Packing, function: Callable[[jax.Array, T], jax.Array], words: jax.Array, operands: T
+) -> jax.Array:
+    """Packs `function(levels, operands)`, which is element-wise in arrays that broadcast.
+
+    Taken a field at a time, it is element-wise in the words too, so XLA rewrites them in place.
+    """
+
+    def by_field(words: jax.Array, part: Callable[[jax.Array, int], jax.Array], of: T) -> jax.Array:
+        def field(index: int) -> jax.Array:
+            parts = jax.tree.map(lambda x: part(x, index), of)
+            return packing.placed(function(packing.field(words, index), parts), index)
+
+        return functools.reduce(jnp.bitwise_or, map(field, range(packing.fields)))
+
+    def sliced() -> jax.Array:
+        axis, grouped = packing.axis + 1, jax.tree.map(packing.grouped, operands)
+        return by_field(jnp.expand_dims(words, axis), packing.part, grouped).squeeze(axis)
+
+    def gathered() -> jax.Array:
+        # A CPU vectorises a gather, unlike a slice. On a mesh it would sum whole tensors.
+        if on_a_mesh(words) or "gathered" in OFF:
+            return sliced()
+        return by_field(words, packing.gathered, operands)
+
+    def at_once() -> jax.Array:
+        # A TPU cannot slice every eighth row cheaply. This is not in place, and left alone XLA
+        # would copy every tensor's old words at the start.
+        packed = packing.pack(function(packing.unpack(words), operands))
+        packed, zero = jax.lax.optimization_barrier((packed, jnp.zeros((), packed.dtype)))
+        return packed | zero
+
+    if "fields" in OFF:
+        return at_once()
+    return jax.lax.platform_dependent(tpu=at_once, cpu=gathered, default=sliced)
+
+
+def computed_once(vectors: T) -> T:
+    """Small operands of a tensor's pass. XLA would compute them again for each element."""
+    return vectors if "once" in OFF else jax.lax.optimization_barrier(vectors)
+
+
+def read_again(arrays: T, after: jax.Array) -> T:
+    """XLA would store in float32 what two passes compute from these. Now each computes its own."""
+    return arrays if "again" in OFF else jax.lax.optimization_barrier((arrays, after))[0]
+
+
+def finished(arrays: T, step: jax.Array) -> T:
+    """`arrays`, all stored before anything reads or overwrites any of them. `step` is positive.
+
+    A CPU drops barriers too early, so there they pass through a loop that takes no trip.
+    """
+
+    def through_a_loop() -> T:
+        def trip(_: jax.Array, arrays: T) -> T:
+            return jax.tree.map(lambda x: x + x, arrays)
+
+        fenced = jax.lax.fori_loop(step, jnp.zeros_like(step), trip, jax.lax.stop_gradient(arrays))
+        return jax.tree.map(straight_through, fenced, arrays)
+
+    if "finished" in OFF:
+        return arrays
+    return cpu_or_other(through_a_loop, lambda: jax.lax.optimization_barrier(arrays))
+
+
+def before_overwriting(buffers: B, read: Callable[[], T], runtime: jax.Array) -> tuple[B, T]:
+    """Finishes `read()` before `buffers` can be written in place.
+
+    XLA copies a buffer whose reads and writes are not ordered. A CPU drops barriers too early,
+    so there the writes must use some of what `read` returns.
+    """
+    # Traced once, for its three uses.
+    read = jax.jit(read)
+    if "before" in OFF:
+        return buffers, read()
+    return cpu_or_other(
+        lambda: (buffers, _confined(read, runtime)),
+        lambda: jax.lax.optimization_barrier((buffers, read())),
+    )
+
+
+def read_first(read: Callable[[], T], runtime: jax.Array) -> T:
+    """Slices of buffers that are then written in place. Left unstored, a CPU copies the buffers."""
+    return cpu_or_other(lambda: _confined(read, runtime), read)
+
+
+def opaque(constants: T, runtime: jax.Array) -> T:
+    """Numbers that XLA cannot fold into kernels, so that equal tensors compile theirs once."""
+    if "opaque" in OFF:
+        return jax.tree.map(jnp.asarray, constants)
+    return cpu_or_other(
+        lambda: _confined(lambda: jax.tree.map(jnp.asarray, constants), runtime),
+        lambda: jax.lax.optimization_barrier(constants),
+    )
+
+
+def _confined(compute: Callable[[], T], runtime: jax.Array) -> T:
+    """`compute()` in a branch that is always taken, given a scalar known only at run time.
+
+    A CPU's schedule keeps all tensors' temporaries at once, but those of a branch end with it.
+    """
+
+    def never() -> T:
+        return jax.tree.map(jnp.zeros_like, jax.eval_shape(compute))
+
+    return jax.lax.cond(runtime.astype(jnp.float32) != -jnp.inf, compute, never)

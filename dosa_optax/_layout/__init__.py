@@ -1,0 +1,1 @@
+"""What shapes alone tell: matrices, stacks, pins and shardings, and how state lies beside them."""

@@ -1,0 +1,265 @@
+"""How momentum is stored: in floats, or in a few bits with a scale a line (our extension).
+
+Integer momentum follows Praxis's Adafactor (8 bits) and Li, Chen and Zhu, "Memory Efficient
+Optimizers with 4-bit States", 2023.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from dosa_optax._core import xla
+from dosa_optax._core.noise import Noise, at_random
+from dosa_optax._core.numerics import TINY, Shape, ratio, straight_through
+from dosa_optax._core.packing import Packing
+from dosa_optax._layout.matrix import Matrix, without
+from dosa_optax._moments.direction import Direction, Sizes
+from dosa_optax._moments.scalars import Scalars
+
+# Float32 numbers near this are one apart, so adding it rounds. A GPU's own rounding is far slower.
+_INTEGERS_FROM = 1.5 * 2**23
+
+
+class Format(NamedTuple):
+    """A floating-point dtype, or integer *levels* times a scale.
+
+    Attributes:
+      spacing: the distance between levels, as a multiple of the line's RMS; 0 for floats.
+      longest_decay: the largest `b1` at which the roundings, which pile up, do not swamp it.
+    """
+
+    bits: int
+    spacing: float = 0.0
+    longest_decay: float = 1.0
+
+
+# From the narrowest to the widest.
+FORMATS = {
+    "int2": Format(2, spacing=1.0, longest_decay=0.925),
+    "int4": Format(4, spacing=0.35, longest_decay=0.965),
+    "int8": Format(8, spacing=1 / 16, longest_decay=0.999),
+    "bfloat16": Format(16),
+    "float32": Format(32),
+}
+
+
+class Stored(NamedTuple):
+    """Floats alone; packed levels and each line's scale; or the two sides of a subspace."""
+
+    values: jax.Array
+    factor: jax.Array | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Momentum:
+    """The average of the *clipped direction*, as in LaProp (arXiv 2002.04839).
+
+    Its values are then of order one, which suits few bits, and stay valid when `v` is replaced.
+    This class stores them as floats, and its subclasses in less.
+    """
+
+    matrix: Matrix
+    name: str
+
+    @property
+    def bits(self) -> float:
+        """For each element of the tensor."""
+        return FORMATS[self.name].bits
+
+    def shapes(self, shape: Shape) -> list[tuple[Shape, DTypeLike]]:
+        """Shape and dtype of each stored array."""
+        return [(shape, self.name)]
+
+    def average(
+        self, old: Stored, direction: Direction, scalars: Scalars, noise: Noise, nesterov: bool
+    ) -> tuple[jax.Array, Stored]:
+        """`m = decay * m + (1 - decay) * d`. Returns the step, which is `m`, and `m` as stored."""
+        decay, clip, shape = self.decay(scalars), direction.clip(scalars), direction.grad.shape
+        new = self.added(old, decay, clip, direction, scalars, noise)
+        step = self.read(new, shape)
+        if nesterov:
+            d = clip * xla.read_again(direction, new.values).elements(scalars.hyper)
+            step = decay * step + (1 - decay) * d
+        return step, new
+
+    def decay(self, scalars: Scalars) -> jax.Array:
+        """A `b1` that was traced at `init` may be longer than the format can hold."""
+        return jnp.minimum(scalars.decay, FORMATS[self.name].longest_decay)
+
+    def added(
+        self,
+        old: Stored,
+        decay: jax.Array,
+        clip: jax.Array,
+        direction: Direction,
+        scalars: Scalars,
+        noise: Noise,
+    ) -> Stored:
+        shape, elements = direction.grad.shape, direction.elements(scalars.hyper)
+        exact = decay * self.read(old, shape) + (1 - decay) * clip * elements
+        return self.holding(exact, noise)
+
+    def read(self, stored: Stored, shape: Shape) -> jax.Array:
+        return stored.values.astype(jnp.float32)
+
+    def holding(self, values: jax.Array, noise: Noise) -> Stored:
+        """`values` in this format. Rounded to nearest, a slow decay would be lost."""
+        if self.name == "bfloat16":
+            rounded = at_random(values, self.name, noise.words(values.shape))
+            values = straight_through(rounded, values)
+        return Stored(values.astype(self.name))
+
+
+@dataclasses.dataclass(frozen=True)
+class Levels(Momentum):
+    """Integers that are rounded at random. Neighbours along `axis` share a word."""
+
+    axis: int
+
+    # What is added to each level.
+    offset = 0.0
+
+    def packing(self, shape: Shape) -> Packing:
+        return Packing(shape, self.axis % len(shape), FORMATS[self.name].bits)
+
+    def shapes(self, shape: Shape) -> list[tuple[Shape, DTypeLike]]:
+        packing = self.packing(shape)
+        return [
+            (packing.words_shape, packing.dtype),
+            (without(shape, self.matrix.along), "bfloat16"),
+        ]
+
+    def average(
+        self, old: Stored, direction: Direction, scalars: Scalars, noise: Noise, nesterov: bool
+    ) -> tuple[jax.Array, Stored]:
+        step, new = super().average(old, direction, scalars, noise, nesterov)
+        return self._differentiable(step, direction, scalars), new
+
+    def added(
+        self,
+        old: Stored,
+        decay: jax.Array,
+        clip: jax.Array,
+        direction: Direction,
+        scalars: Scalars,
+        noise: Noise,
+    ) -> Stored:
+        elements = direction.elements(scalars.hyper)
+        scale = self._next_scale(old, elements.shape, direction.sizes, clip, decay)
+        new = self._rounded(old, decay, (1 - decay) * clip, elements, scale, noise)
+        # A CPU would do all this again in the pass that applies the step.
+        return xla.finished(new, scalars.step)
+
+    def read(self, stored: Stored, shape: Shape) -> jax.Array:
+        return self._value(self.packing(shape).unpack(stored.values)) * _scale(stored)
+
+    def holding(self, values: jax.Array, noise: Noise) -> Stored:
+        rms = jnp.sqrt(jnp.mean(values * values, self.matrix.along, keepdims=True))
+        empty = Stored(*(jnp.zeros(*each) for each in self.shapes(values.shape)))
+        scale = FORMATS[self.name].spacing * rms
+        return self._rounded(empty, jnp.float32(0), jnp.float32(1), values, scale, noise)
+
+    def _value(self, levels: jax.Array) -> jax.Array:
+        value = levels.astype(jnp.float32)
+        return value + self.offset if self.offset else value
+
+    def _next_scale(
+        self, old: Stored, shape: Shape, sizes: Sizes, clip: jax.Array, decay: jax.Array
+    ) -> jax.Array:
+        """Suits the RMS that each line is about to have, leaving its idle elements out.
+
+        The correlation of its two terms would cost a pass, and is caught up with a step later.
+        """
+
+        def square(levels: jax.Array) -> jax.Array:
+            # (n + 1/2)**2 is n (n + 1) + 1/4, which keeps the sum in integers.
+            return levels * (levels + 1 if self.offset else levels)
+
+        total = xla.sum_of_levels(self.packing(shape), square, old.values, self.matrix.along)
+        faded = decay * _scale(old)
+        kept = (total / self.matrix.line_length + self.offset**2) * faded**2
+        # Where few elements move, they differ more in size.
+        spread = (2 - sizes.density) ** 2 / sizes.density
+        added = ((1 - decay) * clip) ** 2 * spread * sizes.energy
+        # A scale that fell faster than the momentum would cut off its largest values.
+        return jnp.maximum(FORMATS[self.name].spacing * jnp.sqrt(kept + added), faded)
+
+    def _rounded(
+        self,
+        old: Stored,
+        kept: jax.Array,
+        gain: jax.Array,
+        values: jax.Array,
+        scale: jax.Array,
+        noise: Noise,
+    ) -> Stored:
+        """`kept * old + gain * values`, rounded at random to levels that are `scale` apart."""
+        scale = jax.lax.reduce_precision(scale, 8, 7)
+        inverse = jnp.where(scale > 0, ratio(1.0, scale), 0.0)
+        kept, gain, scale = xla.computed_once(
+            (
+                kept * _scale(old) * inverse,
+                jnp.minimum(gain * inverse, 1 / TINY),
+                scale.astype(jnp.bfloat16),
+            )
+        )
+        highest = 2 ** (FORMATS[self.name].bits - 1) - 1
+        ends = np.float32(-highest - 2 * self.offset), np.float32(highest)
+
+        def nearest(levels: jax.Array, terms: tuple[jax.Array, jax.Array]) -> jax.Array:
+            level = jax.lax.clamp(ends[0], self._value(levels) * terms[0] + terms[1], ends[1])
+            return jax.lax.bitcast_convert_type(level + _INTEGERS_FROM, jnp.int32)
+
+        shift = gain * values + noise.centred(values.shape)
+        terms = kept, shift - self.offset if self.offset else shift
+        return Stored(
+            xla.rewrite_words(self.packing(values.shape), nearest, old.values, terms), scale
+        )
+
+    def _differentiable(self, step: jax.Array, direction: Direction, scalars: Scalars) -> jax.Array:
+        """Integers carry no derivative to later steps, so this one takes all that they would."""
+        return straight_through(step, direction.clip(scalars) * direction.elements(scalars.hyper))
+
+
+@dataclasses.dataclass(frozen=True)
+class FourLevels(Levels):
+    """Two bits. So few levels must lie evenly around zero, and leave a large rounding error.
+
+    Attributes:
+      repaid: an error `e` adds `b1 / (1 - b1) * e` to later steps. This share of that is taken
+        off the present one, at the price of reading the gradient again.
+    """
+
+    repaid: float = 0.5
+
+    offset = 0.5
+
+    def average(
+        self, old: Stored, direction: Direction, scalars: Scalars, noise: Noise, nesterov: bool
+    ) -> tuple[jax.Array, Stored]:
+        sizes, clip, shape = direction.sizes, direction.clip(scalars), direction.grad.shape
+        elements, decay = direction.elements(scalars.hyper), self.decay(scalars)
+        # With no level at zero an idle element would drift. It waits for its next gradient.
+        moving = (elements != 0) | ((sizes.energy == 0) & (sizes.mean_square > 0))
+        decay **= 1 / sizes.density
+        kept = jnp.where(moving, decay, 1.0)
+        scale = self._next_scale(old, shape, sizes, clip, decay)
+        new = self._rounded(old, kept, (1 - kept) * clip, elements, scale, noise)
+        new = xla.finished(new, scalars.step)
+
+        step = self.read(new, shape)
+        if self.repaid:
+            exact = kept * self.read(old, shape) + (1 - kept) * clip * elements
+            step = exact - self.repaid * decay / (1 - decay) * (step - exact)
+        if nesterov:
+            d = clip * xla.read_again(direction, new.values).elements(scalars.hyper)
+            step = kept * step + (1 - kept) * d
+        return self._differentiable(step * moving, direction, scalars), new
+
+
+def _scale(stored: Stored) -> jax.Array:
+    return jnp.asarray(stored.factor, jnp.float32)

@@ -1,0 +1,1 @@
+"""CountSketches of the moments, their widths, and the blend that reads them."""

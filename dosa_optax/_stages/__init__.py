@@ -1,1 +1,0 @@
-"""The four gradient transformations that make up DOSA."""

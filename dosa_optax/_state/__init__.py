@@ -1,1 +1,0 @@
-"""Where the bytes go: budgets, tensor layouts, the state's arrays, boxes and shardings."""

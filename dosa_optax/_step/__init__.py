@@ -1,1 +1,0 @@
-"""One tensor's update, from arrays to arrays: all the arithmetic that the default runs."""
