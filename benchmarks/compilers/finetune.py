@@ -64,6 +64,8 @@ def main(
     batch_size: int | None = None,
     weight_bits: Bits | None = None,
     momentum: str | None = None,
+    microbatches: int | None = None,
+    max_norm: float | None = None,
 ) -> None:
     """Every chat has `context` tokens. cuDNN needs a card, so attention goes in blocks."""
     accelerators.devices("t4")  # It loads the compiler.
@@ -77,6 +79,8 @@ def main(
         batch_size=batch_size,
         weight_bits=weight_bits,
         momentum=momentum,
+        microbatches=microbatches,
+        max_norm=max_norm,
         fused_attention=False,
     )
     corpus = types.SimpleNamespace(lengths=lambda: np.full(_EXAMPLES, context))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from dosa_optax.finetune import devices, streaming
 from dosa_optax.finetune.devices import GIB
-from dosa_optax.finetune.errors import InputError
+from dosa_optax.finetune.errors import InputError, flag
 from dosa_optax.finetune.model import attention, llama
 from dosa_optax.finetune.options import UNPACKED, Bits, Options
 from dosa_optax.finetune.trainer import Trainer
@@ -51,12 +51,16 @@ def size(nbytes: float) -> str:
     return f"{nbytes / GIB:.2f} GiB" if nbytes >= GIB / 10 else f"{nbytes / 2**20:.2f} MiB"
 
 
-def candidates(options: Options, batch_size: int, device_count: int) -> Iterator[Options]:
-    """The least harmful first. `batch_size` is the one to take unless `options` names one."""
+def candidates(
+    options: Options, batch_size: int, device_count: int
+) -> Iterator[tuple[Options, bool]]:
+    """Settings, and whether the step holds all its gradients, with the least harmful first.
+
+    `batch_size` is the one that `options` names, or else the one that suits the run.
+    """
     if options.optimizer != "dosa":
-        yield dataclasses.replace(
-            options, batch_size=batch_size, microbatches=1, weight_bits=UNPACKED
-        )
+        plain = dataclasses.replace(options, microbatches=1, weight_bits=UNPACKED)
+        yield dataclasses.replace(plain, batch_size=batch_size), True
         return
     batches = [batch_size, options.batch_size or device_count * (options.microbatches or 1)]
     order = [(rung, batch) for batch in batches for rung in _TYING]
@@ -66,17 +70,16 @@ def candidates(options: Options, batch_size: int, device_count: int) -> Iterator
     allowed = dict.fromkeys(
         (named_bits or bits, named_momentum or momentum, batch) for (bits, momentum), batch in order
     )
-    for bits, momentum, batch in allowed:
+    for place, (bits, momentum, batch) in enumerate(allowed):
         rows = math.ceil(batch / device_count)
         divisors = [count for count in range(1, rows + 1) if rows % count == 0]
         for count in [options.microbatches] if options.microbatches else divisors:
-            yield dataclasses.replace(
-                options,
-                weight_bits=bits,
-                momentum=momentum,
-                batch_size=batch,
-                microbatches=count,
+            chosen = dataclasses.replace(
+                options, weight_bits=bits, momentum=momentum, batch_size=batch, microbatches=count
             )
+            if (place, count, bits) == (0, 1, UNPACKED):
+                yield chosen, True
+            yield chosen, False
 
 
 def choose(trainers: list[Trainer], limit: int, measure: Callable[[Trainer], Peak]) -> Fit:
@@ -112,21 +115,21 @@ def choose(trainers: list[Trainer], limit: int, measure: Callable[[Trainer], Pea
 
     reason = ""
     if best:
-        options = trainers[best - 1].options
         needed = size(peaks[best - 1].total) if best - 1 in peaks else ""
         needed = needed or f"about {size(estimate(best - 1).total)}"
-        reason = f"The next better choice ({describe(options)}) would take {needed}."
+        reason = f"The next better choice ({describe(trainers[best - 1])}) would take {needed}."
     return Fit(trainers[best], peaks[best], reason)
 
 
-def describe(options: Options) -> str:
+def describe(trainer: Trainer) -> str:
     names = ["batch_size", "microbatches", "weight_bits", "momentum"]
-    values = {name.replace("_", "-"): getattr(options, name) for name in names}
-    return " ".join(f"--{name} {value}" for name, value in values.items() if value)
+    values = {flag(name): getattr(trainer.options, name) for name in names}
+    given = " ".join(f"{name} {value}" for name, value in values.items() if value)
+    return given + ", holding all gradients" * trainer.holds_gradients
 
 
 def compiled_peak(trainer: Trainer) -> Peak:
-    print(f"Compiling the step for {describe(trainer.options)}.", flush=True)
+    print(f"Compiling the step for {describe(trainer)}.", flush=True)
     used = trainer.step.memory_analysis()
     assert used is not None
     total = used.argument_size_in_bytes + used.temp_size_in_bytes
@@ -152,7 +155,7 @@ def estimated_work(trainer: Trainer) -> int:
     layer = at_once * (number * (1 + widens) * (5 * model.hidden + 8 * model.width) + scores)
     layer += copies * streaming.nbytes(shapes["layers"]) // model.depth
     ends = copies * streaming.nbytes(shapes["embed"]) + at_once * 8 * min(model.vocabulary, 4096)
-    whole = streaming.nbytes(shapes) // trainer.mesh.size * (options.optimizer != "dosa")
+    whole = streaming.nbytes(shapes) // trainer.mesh.size * trainer.holds_gradients
     return int(saved + 8 * model.width * tokens + max(layer, ends) + whole)
 
 
@@ -183,7 +186,7 @@ def _refusal(trainer: Trainer, needed: str, limit: int) -> InputError:
         "Choose a smaller --model.": True,
     }
     return InputError(
-        f"With {describe(options)}, a step takes {needed}, and only {size(limit)} can be had. "
+        f"With {describe(trainer)}, a step takes {needed}, and only {size(limit)} can be had. "
         "Try these, in order:"
         + "".join(f"\n  {remedy}" for remedy, applies in remedies.items() if applies)
     )

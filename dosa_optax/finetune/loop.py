@@ -67,8 +67,9 @@ class Loop:
             for step in range(first, deal.steps + 1):
                 start, rows = time.perf_counter(), deal.at(step)
                 batch = packing.to_arrays(self.corpus, rows, trainer.batch_shape)
-                state, (loss, norm) = trainer.step(state, batch)
-                figures = {"loss": float(loss), "gradient_norm": float(norm)}
+                state, (loss, norm) = trainer.step(state, batch, step)
+                figures = {"loss": float(loss)}
+                figures |= {} if norm is None else {"gradient_norm": float(norm)}
                 seconds = time.perf_counter() - start
                 tokens = sum(int(lengths[row].sum()) for row in rows)
                 if step > first:

@@ -59,6 +59,8 @@ class Options:
     """The peak of a linear warm-up and decay. None suits the model's width."""
     batch_size: int | None = None
     """Packed rows in a step, over all devices. None suits the model and the data."""
+    max_norm: float | None = None
+    """The gradient is clipped to this norm, or not at all if it is 0. None is 1."""
     weight_decay: float = 0.01
     seed: int = 0
     optimizer: Literal["dosa", "adamw", "adafactor"] = "dosa"
@@ -94,8 +96,8 @@ class Options:
         for name in _POSITIVE.split():
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise InputError(f"{flag(name)} must be positive, got {value}.")
-        for name in ("seed", "weight_decay", "replies"):
-            if not 0 <= (value := getattr(self, name)) < math.inf:
+        for name in ("seed", "weight_decay", "max_norm", "replies"):
+            if not 0 <= (value := getattr(self, name) or 0) < math.inf:
                 raise InputError(f"{flag(name)} must be zero or more, got {value}.")
         if self.text and (self.heldout_chats or self.chat_template):
             raise InputError("--heldout-chats and --chat-template need --chats, not --text.")

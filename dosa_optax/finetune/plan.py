@@ -56,6 +56,7 @@ def make(
     options = dataclasses.replace(
         options,
         learning_rate=options.learning_rate or default_rate(config),
+        max_norm=1.0 if options.max_norm is None else options.max_norm,
         epochs=None if options.steps else options.epochs or EPOCHS,
         dtype=options.dtype or ("bfloat16" if options.optimizer == "dosa" else "float32"),
     )
@@ -78,9 +79,10 @@ def make(
         total = size * chosen.steps if chosen.steps else math.ceil(len(rows) * (chosen.epochs or 0))
         return packing.Deal(rows, size, total, chosen.seed)
 
+    settled = record.promotion, record.shards_state
     trainers = [
-        Trainer(config, each, mesh, deal(each).steps, length, record.promotion, record.shards_state)
-        for each in fit.candidates(options, batch, mesh.size)
+        Trainer(config, each, mesh, deal(each).steps, length, *settled, holds_gradients)
+        for each, holds_gradients in fit.candidates(options, batch, mesh.size)
     ]
     if not options.microbatches and record.devices == mesh.size:
         # A resumed run keeps its microbatches, unless they no longer fit.
@@ -89,7 +91,7 @@ def make(
     if will_step:
         trainer, peak, reason = fit.choose(trainers, limit, fit.compiled_peak)
         memory = [
-            f"Memory: {fit.describe(trainer.options)}. A step takes {peak} of the "
+            f"Memory: {fit.describe(trainer)}. A step takes {peak} of the "
             f"{fit.size(limit)} that can be had. {reason}".strip()
         ]
     lines = _in_words(trainer, deal(trainer.options), lengths) + memory
@@ -108,9 +110,16 @@ def _in_words(trainer: Trainer, deal: packing.Deal, lengths: np.ndarray) -> list
         f"{deal.total / len(deal.rows):.3g} epochs and {tokens:,} tokens, with "
         f"{padding_share(trainer, deal, lengths):.1%} of padding."
     ]
+    clips_twice = bool(trainer.options.max_norm) and not trainer.holds_gradients
+    if clips_twice:
+        lines.append(
+            "The gradients are never all held, so clipping them takes a second backward pass. "
+            "--max-norm 0 saves it."
+        )
     if devices.lacks_bfloat16(trainer.mesh.devices[0]):
-        # Two operations a parameter in each forward pass, of which there are two, and four back.
-        operations = 8 * parameter_count(trainer.model) * tokens / trainer.mesh.size
+        # Two operations a parameter forward, and six back, since each layer is computed again.
+        each = 2 + 6 * (1 + clips_twice)
+        operations = each * parameter_count(trainer.model) * tokens / trainer.mesh.size
         lines.append(
             "This card has no bfloat16 arithmetic. At a T4's 8 TFLOP/s in float32, the run takes "
             f"at least {operations / _T4_OPERATIONS_A_SECOND / 3600:.1f} hours."

@@ -17,7 +17,6 @@ from dosa_optax.finetune.options import Options
 from dosa_optax.finetune.streaming import Tree
 
 WARMUP_SHARE = 0.05
-MAX_GRADIENT_NORM = 1.0
 
 
 class State(NamedTuple):
@@ -27,7 +26,7 @@ class State(NamedTuple):
 
 class Figures(NamedTuple):
     loss: jax.Array
-    gradient_norm: jax.Array
+    gradient_norm: jax.Array | None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -43,6 +42,8 @@ class Trainer:
     """Only a run of release 0.1.0 has a pool."""
     shards_state: bool = True
     """That release's state knew of no devices, and DOSA refuses it with other specs."""
+    holds_gradients: bool = True
+    """Otherwise each layer steps inside the backward pass, and clipping takes a second pass."""
 
     @property
     def microbatches(self) -> int:
@@ -82,7 +83,7 @@ class Trainer:
                 optax.add_decayed_weights(-options.weight_decay),
                 optax.scale_by_learning_rate(rate, flip_sign=False),
             )
-        return optax.chain(optax.clip_by_global_norm(MAX_GRADIENT_NORM), baseline)
+        return optax.chain(optax.clip_by_global_norm(options.max_norm or math.inf), baseline)
 
     @functools.cached_property
     def shapes(self) -> State:
@@ -138,32 +139,40 @@ class Trainer:
     def init(self, params: llama.Params) -> State:
         return State(params, jax.jit(self.tx.init, out_shardings=self.shardings.opt_state)(params))
 
-    def _advance(self, state: State, rows: llama.Rows) -> tuple[State, Figures]:
-        if self.options.optimizer == "dosa":
-            loss, params, opt_state = dosa.value_and_step(
-                self._loss,
-                self.tx,
-                max_norm=MAX_GRADIENT_NORM,
-                microbatches=self.microbatches,
-                batch_argnums=1,
-                weigh=llama.Rows.label_count,
-            )(*state, rows)
-            return State(params, opt_state), Figures(
-                loss, dosa.metrics(opt_state)["unclipped_norm"]
-            )
+    def _advance(self, state: State, rows: llama.Rows, step: int) -> tuple[State, Figures]:
+        if self.holds_gradients:
+            return self._ordinary_step(state, rows, step)
+        loss, params, opt_state = dosa.value_and_step(
+            self._loss,
+            self.tx,
+            max_norm=self.options.max_norm or None,
+            microbatches=self.microbatches,
+            batch_argnums=1,
+            weigh=llama.Rows.label_count,
+        )(*state, rows)
+        norm = dosa.metrics(opt_state)["unclipped_norm"] if self.options.max_norm else None
+        return State(params, opt_state), Figures(loss, norm)
+
+    def _ordinary_step(self, state: State, rows: llama.Rows, step: int) -> tuple[State, Figures]:
         loss, grads = jax.value_and_grad(self._loss)(state.params, rows)
+        norm = optax.tree.norm(optax.tree.cast(grads, jnp.float32))
+        # The baselines clip by themselves. DOSA's state must be the same for both steps.
+        if self.options.optimizer == "dosa" and self.options.max_norm:
+            scale = jnp.minimum(self.options.max_norm / norm, 1)
+            grads = jax.tree.map(lambda x: (scale * x).astype(x.dtype), grads)
         updates, opt_state = self.tx.update(grads, state.opt_state, state.params)
-        params = optax.apply_updates(state.params, updates)
-        return State(params, opt_state), Figures(loss, optax.tree.norm(grads))
+        key = jax.random.fold_in(jax.random.key(self.options.seed), step)
+        params = dosa.apply_updates(state.params, updates, key)
+        return State(params, opt_state), Figures(loss, norm)
 
     @functools.cached_property
     def step(self) -> jax.stages.Compiled:
-        """`(state, rows) -> (state, figures)`, which consumes `state`. It needs no weights yet."""
+        """`(state, rows, step) -> (state, figures)`, which consumes `state`."""
         like = jax.ShapeDtypeStruct(self.batch_shape, jnp.int32, sharding=self._rows)
         shardings = self.shardings, jax.NamedSharding(self.mesh, jax.P())
         step = jax.jit(self._advance, donate_argnums=0, out_shardings=shardings)
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            return step.lower(self.shapes, llama.Rows._make([like] * 3)).compile()
+            return step.lower(self.shapes, llama.Rows._make([like] * 3), 1).compile()
 
     @functools.cached_property
     def evaluate(self) -> jax.stages.Wrapped:

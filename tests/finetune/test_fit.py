@@ -38,7 +38,7 @@ def choose(monkeypatch):
 
     def work(trainer):
         rows, parts = trainer.batch_shape[0], trainer.microbatches
-        return int(GIB * (1 + rows / parts + (parts > 1)))
+        return int(GIB * (1 + rows / parts + (parts > 1) + 15 * trainer.holds_gradients))
 
     def choose(gib, error=1.0, record=None, **given):
         peaks = {}
@@ -52,6 +52,7 @@ def choose(monkeypatch):
         made = plan.make(options, EIGHT_BILLION, DATA, record or Record(), mesh, int(gib * GIB))
         assert len(peaks) <= 3
         assert peaks[made.trainer].total <= gib * GIB
+        assert made.trainer.holds_gradients == (gib > 45 and not given and not record)
         chosen = made.trainer.options
         return chosen.batch_size, chosen.microbatches, chosen.weight_bits, chosen.momentum
 
@@ -62,6 +63,7 @@ def choose(monkeypatch):
     ("gib", "expected"),
     [
         (80, (8, 1, 16, "int4")),
+        (30, (8, 1, 16, "int4")),
         (25, (8, 2, 16, "int4")),
         (22, (8, 8, 16, "int4")),
         (21, (8, 4, 12, "int4")),

@@ -9,7 +9,8 @@ from dosa_optax.finetune.options import Options
 
 DECIDING = (
     *("optimizer", "dtype", "weight_bits", "momentum", "budget", "epochs", "steps"),
-    *("learning_rate", "batch_size", "weight_decay", "seed", "context", "heldout_windows"),
+    *("learning_rate", "batch_size", "max_norm", "weight_decay", "seed"),
+    *("context", "heldout_windows"),
 )
 """The options that decide the result, beside the data and the model."""
 

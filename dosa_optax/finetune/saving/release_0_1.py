@@ -30,7 +30,7 @@ def record(checkpoint: Path, options: Options) -> Record:
                 f"{' '.join(_paths(saved.get(name))) or 'left out'}. Repeat that, or choose "
                 "another --output."
             )
-    kept = {name: saved.get(name) for name in DECIDING}
+    kept = {name: saved.get(name) for name in DECIDING} | {"max_norm": 1.0}
     kept["weight_bits"] = kept["weight_bits"] or UNPACKED
     kept["momentum"] = "auto" if saved["optimizer"] == "dosa" else None
     # A budget then meant a pool.
