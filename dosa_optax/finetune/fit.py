@@ -48,7 +48,7 @@ class Fit(NamedTuple):
 
 
 def size(nbytes: float) -> str:
-    return f"{nbytes / GIB:.2f} GiB" if nbytes >= GIB / 10 else f"{nbytes / 2**20:.2f} MiB"
+    return f"{nbytes / GIB:.2f} GiB" if nbytes >= GIB / 20 else f"{nbytes / 2**20:.2f} MiB"
 
 
 def candidates(
@@ -139,7 +139,7 @@ def compiled_peak(trainer: Trainer) -> Peak:
 
 
 def estimated_work(trainer: Trainer) -> int:
-    """The bytes of activations and gradients. The factors are fitted to XLA's plans for GPUs."""
+    """The bytes of activations and gradients. The factors are rough fits to XLA's plans for GPUs."""
     model, options, (rows, length) = trainer.model, trainer.options, trainer.batch_shape
     shapes = llama.param_shapes(model, options.dtype or "bfloat16")
     number = jnp.dtype(options.dtype or "bfloat16").itemsize
@@ -156,7 +156,7 @@ def estimated_work(trainer: Trainer) -> int:
     layer += copies * streaming.nbytes(shapes["layers"]) // model.depth
     ends = copies * streaming.nbytes(shapes["embed"]) + at_once * 8 * min(model.vocabulary, 4096)
     whole = streaming.nbytes(shapes) // trainer.mesh.size * trainer.holds_gradients
-    return int(saved + 8 * model.width * tokens + max(layer, ends) + whole)
+    return int(1.25 * (saved + 8 * model.width * tokens + max(layer, ends)) + whole)
 
 
 def _offloaded(trainer: Trainer) -> int:

@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from dosa_optax.finetune import devices, plan, samples, streaming
+from dosa_optax.finetune import devices, fit, plan, samples, streaming
 from dosa_optax.finetune.data import corpus, files, templates
 from dosa_optax.finetune.data.files import Json
 from dosa_optax.finetune.loop import Loop
@@ -79,8 +79,8 @@ def run(options: Options, machine: Sequence[jax.Device]) -> Json:
         folder.claim(EXPORT)
         with folder.drafting(folder.path / EXPORT) as draft:
             export.write(params, config, source, tokenizer, data.stop_tokens, draft)
+    print(f"The model is in {folder.path / EXPORT}.", flush=True)
     samples.print_replies(config, params, data, tokenizer, options.replies)
-    print(f"\nThe model is in {folder.path / EXPORT}.")
     return _results(folder)
 
 
@@ -121,6 +121,8 @@ def _report(loop: Loop, heldout: float, state_bytes: int) -> None:
     print(f"Held-out loss: {heldout:.4f}, from {before['loss']:.4f} at step {before['step']:,}.")
     if speed:
         print(f"It trained on {speed:,.0f} tokens a second, not counting padding.")
+    if peak:
+        print(f"At most {fit.size(peak)} were in use on a device.")
     if not (folder.path / RESULTS).exists():
         results = {
             "settings": folder.record.options,

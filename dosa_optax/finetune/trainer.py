@@ -172,7 +172,10 @@ class Trainer:
         shardings = self.shardings, jax.NamedSharding(self.mesh, jax.P())
         step = jax.jit(self._advance, donate_argnums=0, out_shardings=shardings)
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            return step.lower(self.shapes, llama.Rows._make([like] * 3), 1).compile()
+            lowered = step.lower(self.shapes, llama.Rows._make([like] * 3), 1)
+        # On a full card that pass wins a few megabytes, and warns of a step that fits.
+        is_gpu = self.mesh.devices[0].platform == "gpu"
+        return lowered.compile({"xla_disable_hlo_passes": "rematerialization"} if is_gpu else None)
 
     @functools.cached_property
     def evaluate(self) -> jax.stages.Wrapped:
