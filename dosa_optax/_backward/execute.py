@@ -65,7 +65,7 @@ class Execution:
             self._finish(segment.steps)
             if following and segment.steps:
                 self._hold_back(following, segment.steps)
-        self._finish(self.schedule.later)
+        self._finish([*self.schedule.later, *(x.node for x in outputs if x.node)])
         return [self._stacked(x, bool(self.varying)) for x in results] + [*map(self.read, outputs)]
 
     def read(self, value: Value) -> jax.Array:

@@ -260,3 +260,11 @@ def test_weights_that_the_gradients_do_not_need_still_decay_under_clipping(micro
     step = dosa.value_and_step(loss, tx, max_norm=0.5, **in_parts(microbatches))
     steps, state = (step, ordinary(loss, tx, max_norm=0.5)), tx.init(WEIGHTS)
     assert_alike(*(train(each, PACKED, state, TOKENS[:2]) for each in steps))
+
+
+def test_a_state_may_keep_weights_that_the_loss_does_not_read():
+    tx = optax.GradientTransformation(
+        lambda params: params, lambda grads, _, params: (grads, params)
+    )
+    step = dosa.value_and_step(lambda params: params["layers"]["b"].sum(), tx)
+    chex.assert_trees_all_equal(jax.jit(step)(PACKED, WEIGHTS)[2], dosa.unpack(PACKED))
