@@ -59,6 +59,7 @@ class Tensor:
         and the state. A complex one's ends in an axis for the real and the imaginary part.
       why_exact: the reason it has dense AdamW state, or None if it is compressed.
       pins: the names of the `Pins` fields that select it.
+      marks: as the user gave them, for `migrate`: earlier formats read them in their own way.
     """
 
     index: int
@@ -71,6 +72,7 @@ class Tensor:
     striping: Striping
     layer_axis: int = 0
     is_complex: bool = False
+    marks: Marks = dataclasses.field(default=Marks((), None), compare=False, repr=False)
 
     @property
     def size(self) -> int:
@@ -187,7 +189,8 @@ class Hints:
         """With `rest_exact`, every tensor that has no pin keeps AdamW's state."""
         leaves, sharding = named_leaves(params), self.sharding or Sharding()
         own_shapes = [_real_shape(leaf, "parameter") for leaf in leaves]
-        marks = list(map(_with_parts, read_marks(self.stacked, self.kernel_axes, params), leaves))
+        given = read_marks(self.stacked, self.kernel_axes, params)
+        marks = list(map(_with_parts, given, leaves))
         sides, pins = read_sides(own_shapes, marks), _resolve_pins(self.pins or Pins(), params)
 
         axes = [each.stack[0] if each.stack else 0 for each in marks]
@@ -207,7 +210,7 @@ class Hints:
             pinned = pins[k] or (("exact",) if rest_exact else ())
             why_exact, striping = _why_exact(shape, matrix, pinned), (stripes, striped, layers)
             state = specs[k], why_exact, pinned, Striping(shape, *striping)
-            return Tensor(k, leaf.name, shape, matrix, *state, axes[k], _is_complex(leaf))
+            return Tensor(k, leaf.name, shape, matrix, *state, axes[k], _is_complex(leaf), given[k])
 
         return Layout(tuple(map(tensor, range(len(leaves)))), stripe_axes, stripes)
 

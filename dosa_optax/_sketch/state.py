@@ -151,8 +151,9 @@ class SketchBlueprint(Blueprint):
 
     def describe(self) -> dict[str, object]:
         """The buckets' shapes tell the stripes, the layers and the widths."""
-        axes = [t.striping.sharded_axes for t in self.layout.sketchable]
-        return {"hash": [self.backend, self.seed], "stripes": self.layout.by_kind(list(axes))}
+        axes = {k: sketcher.striping.sharded_axes for k, sketcher in self.sketchers.items()}
+        stripes = self.layout.by_kind([axes.get(t.index) for t in self.layout.compressed])
+        return {"hash": [self.backend, self.seed], "stripes": stripes}
 
 
 def is_policy(widths: Widths) -> bool:
