@@ -1,22 +1,25 @@
 """Filling a fresh state from what another optimizer knew. `convert` and `migrate` share this."""
 
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from dosa_optax._core import noise
 from dosa_optax._core.numerics import newest_weight
 from dosa_optax._layout.tensors import Tensor
-from dosa_optax._moments.anchors import Arrays, LowRank
-from dosa_optax._moments.momentum import Stored
+from dosa_optax._moments.anchors import Anchor, Arrays, LowRank
+from dosa_optax._moments.momentum import Momentum, Stored
 from dosa_optax._moments.scalars import Hyperparameters
 from dosa_optax._moments.state import AnchorState, BlendState
 from dosa_optax._pool.candidates import Member
-from dosa_optax._pool.pages import encode
+from dosa_optax._pool.pages import Pages, encode
 from dosa_optax._pool.scores import Seen
 from dosa_optax._pool.state import SelectState
-from dosa_optax._sketch.state import SketchState
+from dosa_optax._pool.tiling import Tiling
+from dosa_optax._sketch.state import Sketcher, SketchState
 
 _LOW_RANK_ITERATIONS = 4
 _HALFWAY = 2**31
@@ -45,22 +48,57 @@ class Known(NamedTuple):
     def mean_gradient(self, hyper: Hyperparameters) -> jax.Array:
         return self.momentum * hyper.denominator(jnp.sqrt(self.v))
 
+    @jax.jit
+    def as_adam(self, count: jax.Array, hyper: Hyperparameters) -> tuple[jax.Array, jax.Array]:
+        """Adam's `mu` and `nu`."""
+        corrections = _correction(hyper.b1, count), _correction(hyper.b2, count)
+        return self.mean_gradient(hyper) * corrections[0], self.v * corrections[1]
+
+
+def salt(tensor: Tensor) -> np.ndarray:
+    """For the functions that fit one tensor. They compile once for all tensors of a shape."""
+    return noise.salt(tensor.index)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def anchor_holding(anchor: Anchor, v: jax.Array, salt: jax.Array) -> Arrays:
+    arrays = tuple(jnp.zeros(*each) for each in anchor.shapes(v.shape))
+    for iteration in range(_LOW_RANK_ITERATIONS if isinstance(anchor, LowRank) else 1):
+        arrays = anchor.moved(arrays, v, jnp.float32(1), _noise(salt, iteration))
+    return arrays
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def momentum_holding(momentum: Momentum, values: jax.Array, salt: jax.Array) -> Stored:
+    return momentum.holding(values, _noise(salt))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def sketch_of(sketcher: Sketcher, moment: str, known: Known, hyper: Hyperparameters) -> jax.Array:
+    values = jnp.sqrt(known.v) if moment == "v" else known.mean_gradient(hyper)
+    return sketcher.encode(values, square=moment == "v")
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def with_tiles(
+    tiling: Tiling, pages: Pages, pool: jax.Array, numbers: jax.Array, v: jax.Array
+) -> jax.Array:
+    """The pool with `v` on the page of each tile whose entry in `numbers` is not 0."""
+    return pages.write(pool, numbers, encode(tiling.cut_up(v), pool.dtype, jnp.uint32(_HALFWAY)))
+
 
 def fit_anchors(
     state: AnchorState, known: dict[int, Known], count: jax.Array, hyper: Hyperparameters
 ) -> AnchorState:
     """Like the other functions here, it fits the tensors whose indices are in `known`."""
 
-    def fitted(tensor: Tensor, v: jax.Array) -> Arrays:
+    def fitted(tensor: Tensor, old: Known) -> Arrays:
         if tensor.why_exact:
-            return (v * _correction(hyper.b2, count),)
-        arrays, anchor = state.arrays(tensor), state.blueprint.anchors[tensor.index]
-        for iteration in range(_LOW_RANK_ITERATIONS if isinstance(anchor, LowRank) else 1):
-            arrays = anchor.moved(arrays, v, jnp.float32(1), _noise(tensor, iteration))
-        return arrays
+            return (old.as_adam(count, hyper)[1],)
+        return anchor_holding(state.blueprint.anchors[tensor.index], old.v, salt(tensor))
 
     tensors = state.blueprint.layout.tensors
-    arrays = {k: fitted(tensors[k], each.v) for k, each in known.items()}
+    arrays = {k: fitted(tensors[k], each) for k, each in known.items()}
     return state.with_arrays(arrays)._replace(count=count)
 
 
@@ -68,9 +106,8 @@ def fit_sketches(
     state: SketchState, known: dict[int, Known], hyper: Hyperparameters
 ) -> SketchState:
     def buckets(k: int) -> dict[str, jax.Array]:
-        values = {"m": known[k].mean_gradient(hyper), "v": jnp.sqrt(known[k].v)}
-        encode = state.blueprint.sketchers[k].encode
-        return {moment: encode(values[moment], moment == "v") for moment in state.blueprint.moments}
+        sketcher, moments = state.blueprint.sketchers[k], state.blueprint.moments
+        return {moment: sketch_of(sketcher, moment, known[k], hyper) for moment in moments}
 
     return state.with_buckets({k: buckets(k) for k in state.blueprint.sketchers if k in known})
 
@@ -80,10 +117,10 @@ def fit_momentum(
 ) -> BlendState:
     def fitted(tensor: Tensor, old: Known) -> Stored:
         if tensor.why_exact:
-            mu = old.mean_gradient(hyper) * _correction(hyper.b1, count)
-            return Stored(mu.astype(state.blueprint.mu_dtype))
-        momentum = state.blueprint.momenta.get(tensor.index)
-        return momentum.holding(old.momentum, _noise(tensor)) if momentum else state.stored(tensor)
+            return Stored(old.as_adam(count, hyper)[0].astype(state.blueprint.mu_dtype))
+        if momentum := state.blueprint.momenta.get(tensor.index):
+            return momentum_holding(momentum, old.momentum, salt(tensor))
+        return state.stored(tensor)
 
     tensors = state.blueprint.layout.tensors
     return state.with_stored({k: fitted(tensors[k], each) for k, each in known.items()})
@@ -114,8 +151,7 @@ def fill_pool(state: SelectState, known: dict[int, Known]) -> SelectState:
     pages = blueprint.candidates.by_member(state.ledger.pages)
     for member in blueprint.candidates.members:
         old, k = known[member.tensor.index], member.tensor.index
-        bits = encode(member.tiling.cut_up(old.v), pool.dtype, jnp.uint32(_HALFWAY))
-        pool = blueprint.pages_of(member).write(pool, pages[k].ravel(), bits)
+        pool = with_tiles(member.tiling, blueprint.pages_of(member), pool, pages[k].ravel(), old.v)
         ages.append(tile_maxima(member, old.v_age))
     # A tile that lacked an exact `v` starts it young, as after an ordinary promotion.
     age = jnp.concatenate(ages) * (state.ledger.pages > 0)
@@ -129,8 +165,8 @@ def tile_maxima(member: Member, x: jax.Array) -> jax.Array:
     return jax.vmap(lambda k, tile: jnp.max(tile * tiling.owned(k)))(jnp.arange(len(tiles)), tiles)
 
 
-def _noise(tensor: Tensor, step: int = 0) -> noise.Noise:
-    return noise.Noise(noise.keys(step, stream=0), jnp.asarray(noise.salt(tensor.index)))
+def _noise(salt: jax.Array, step: int = 0) -> noise.Noise:
+    return noise.Noise(noise.keys(step, stream=0), salt)
 
 
 def _correction(decay: jax.Array, count: jax.Array) -> jax.Array:

@@ -1,56 +1,253 @@
-"""Reading a state of format 2 whose budget was divided as release f2b3a43 divided it."""
+"""The reader of format 2, which releases up to 0.1.0 wrote. It may never change what it reads."""
 
-import jax
+import dataclasses
+import functools
+import itertools
+import math
+
 import numpy as np
-import optax
 
-from dosa_optax._saved.convert import convert
-from dosa_optax._saved.leaves import leaves_like
-from dosa_optax._state.mirror import is_stage, shaped_like
-from dosa_optax._states import check_state
-from dosa_optax._step.layers import Tree
+from dosa_optax._saved import fingerprints, parts
+from dosa_optax._saved.fingerprints import Given, Reading, first
+from dosa_optax._saved.geometry import Shape, Stripes, Tiles, in_own_axes, page_shape, tile_on
+from dosa_optax._saved.leaves import Reader, format_of, refuse
+from dosa_optax._saved.record import (
+    BITS,
+    EXACT,
+    FLOATS,
+    NO_PAGE,
+    Candidate,
+    Evidence,
+    Paged,
+    Saved,
+    SavedTensor,
+)
+
+_V, _MOMENTUM = 0, 1
+# Each one's name, moment and bytes a value.
+_TIERS = ("v16", 0, 2), ("v", 0, 4), ("int8", 1, 1), ("bfloat16", 1, 2), ("float32", 1, 4)
+_MOMENTA = None, *BITS, *FLOATS, *(f"rank{rank}" for rank in range(1, 65))
+# After the probes come three counters, three bounds, the flags and the probes' age.
+_AFTER_PROBES = 8
+_FEWEST_PROBES = 16
 
 
-def is_format_2(leaves: list[np.ndarray]) -> bool:
-    """A header has the version first. Format 1's have three words."""
-    words = [np.asarray(x) for x in leaves if np.shape(x) in ((2,), (3,))]
-    headers = {(len(x), int(x[0])) for x in words if x.dtype.kind in "iu"}
-    return (2, 2) in headers and (3, 1) not in headers
+class _Model(fingerprints.Model):
+    def striped_axes(self, tensor: Reading) -> tuple[int | None, ...]:
+        """An axis that was sharded under another name took stripes that were left over."""
+        spec = tensor.spec
+        named = (a for a in range(tensor.stacked, len(spec)) if spec[a])
+        others = (axis for axis in named if spec[axis] not in self.stripes)
+        return tuple(spec.index(x) if x in spec else next(others, None) for x in self.stripes)
+
+    def identity(self) -> list[object]:
+        tensors = [
+            [t.form.name, t.matrix, t.form.is_exact, self.striped_axes(t), *(t.leading or [0])]
+            for t in self.tensors
+        ]
+        return [*tensors, self.counts, self.page_length]
+
+    @functools.cached_property
+    def page_length(self) -> int:
+        def four_rows(tensor: Reading) -> tuple[int, int]:
+            form, cuts = tensor.form, self.stripes_of(tensor).cuts(tensor.form.shape)
+            return 4 * form.lengths[1] // math.prod(cuts[a] for a in form.columns), form.size
+
+        size = max(min(self.parameters // 64, 2**18), self.parameters // 1024, 1024)
+        length = 2 ** (max(size // math.prod(self.counts), 128).bit_length() - 1)
+        large = (tensor for tensor in self.tensors if tensor.is_large)
+        return fingerprints.fitted_to_rows(length, map(four_rows, large))
+
+    def tiles(self, tensor: Reading) -> tuple[Tiles, int]:
+        """And the layers that had tiles of their own. Without stripes, rows' axes could join."""
+        form, room = tensor.form, self.page_length * math.prod(self.counts)
+
+        def fitting(shape: Shape, cuts: Shape) -> tuple[Tiles, int]:
+            local, each = np.floor_divide(shape, cuts).tolist(), room // math.prod(cuts)
+            axis = next(a for a in range(len(shape)) if math.prod(local[a + 1 :]) <= each)
+            inner = math.prod(local[axis + 1 :])
+            extent = min(each // inner, local[axis])
+            if 8 * (extent - extent % 4) * inner >= 7 * each:
+                extent -= extent % 4
+            layered = tensor.stacked and cuts[0] == 1 and (axis > 0 or extent == 1)
+            return Tiles(shape, cuts[: axis + 1], extent), shape[0] if layered else 1
+
+        plain = fitting(form.shape, self.stripes_of(tensor).cuts(form.shape))
+        if self.counts:
+            return plain
+        view = (*form.shape[: tensor.stacked], form.lengths[0], *form.shape[form.columns[0] :])
+        joined, layers = fitting(view, (1,) * len(view))
+        gains = 16 * joined.count < 15 * plain[0].count and bool(tensor.stacked) == (layers > 1)
+        return (joined, layers) if gains else plain
+
+    def anchor_names(self, anchor: str) -> dict[int, str]:
+        return {k: "dense" if "v" in t.pins else anchor for k, t in self.compressed.items()}
+
+    def momentum_formats(self, momentum: str | None) -> dict[int, tuple[str, int]]:
+        """The name and the packed axis for each tensor that had any."""
+        names = {
+            k: next((pin for pin in t.pins if pin in (*BITS, *FLOATS)), None)
+            if t.pins
+            else momentum
+            for k, t in self.compressed.items()
+        }
+        return {k: self._format(self.tensors[k], name) for k, name in names.items() if name}
+
+    def _format(self, tensor: Reading, name: str) -> tuple[str, int]:
+        form, (rows, columns) = tensor.form, tensor.form.lengths
+        if rank := parts.rank_in(name):
+            if 4 * rank * (rows + columns) <= rows * columns:
+                return name, 0
+            name = "int8"
+
+        def drawbacks(axis: int) -> tuple[float, bool]:
+            size, fields, mesh_axes = form.shape[axis], parts.fields_of(name), tensor.spec[axis]
+            stripes = self.stripes.get(mesh_axes, max(self.counts, default=1))
+            padding = form.size // size * (size + -size % fields) / form.size - 1
+            return max(padding, 1 / 32), bool(mesh_axes and size % (fields * stripes))
+
+        axes = form.rows[::-1] + form.columns
+        return name, min(axes, key=drawbacks) if name in BITS else axes[0]
 
 
-def carry(
-    saved: Tree, optimizer: optax.GradientTransformation, params: Tree, released: Tree, fresh: Tree
-) -> Tree:
-    """Stages that `optimizer` lays out as they were saved stay bit for bit."""
-    try:
-        return _restored(saved, fresh)
-    except ValueError:
-        old = _restored(saved, released)
-
-    was, now = (jax.tree.leaves(each, is_leaf=is_stage) for each in (old, fresh))
-    unchanged = [
-        not is_stage(a) or _fingerprint(a) == _fingerprint(b) for a, b in zip(was, now, strict=True)
-    ]
-    # A stage that holds nothing but its header, as a pool that is gone does, needs no fitting.
-    if any(len(jax.tree.leaves(b)) > 1 for b, same in zip(now, unchanged, strict=True) if not same):
-        now = jax.tree.leaves(convert(old, optimizer, params), is_leaf=is_stage)
-    nodes = (
-        shaped_like(a, b) if same else b for a, b, same in zip(was, now, unchanged, strict=True)
+def read(reader: Reader, given: Given) -> Saved:
+    header = reader.header(2)
+    model, names = first(
+        (
+            (model, names)
+            for model in itertools.starmap(_Model, fingerprints.readings(given))
+            for anchor in fingerprints.ANCHORS
+            for names in [model.anchor_names(anchor)]
+            if model.signed(header, "anchor", list(names.values()))
+        ),
+        fingerprints.OTHER_MODEL,
     )
-    return jax.tree.unflatten(jax.tree.structure(fresh, is_leaf=is_stage), nodes)
+    forms = [tensor.form for tensor in model.tensors]
+    count, not_finite = (reader.take("a counter", dtype="int32") for _ in range(2))
+    anchors = parts.read_anchors(reader, forms, [names.get(k, EXACT) for k in range(len(forms))])
+    tensors = [SavedTensor(x.own_shape, x.order, a) for x, a in zip(forms, anchors, strict=True)]
+    saved = Saved(tensors, count, not_finite, reader.take("the norm", dtype="float32"))
+
+    # The middle stages may have been left out of a chain, or have held only their headers.
+    while not _read_last_stage(reader, header := reader.header(2), model, saved):
+        following = reader.peek()
+        if model.signed(header, "sketch") or model.signed(header, "select"):
+            continue
+        if following is not None and following.dtype.kind == "u" and not format_of(following):
+            _read_pool(reader, header, model, given, saved)
+        else:
+            model.read_sketches(reader, header, given.sketch_seed, saved)
+    return saved
 
 
-def _fingerprint(stage: Tree) -> list[int]:
-    return stage.blueprint.header.fill.tolist()
+def _read_last_stage(reader: Reader, header: np.ndarray, model: _Model, saved: Saved) -> bool:
+    """Does nothing, and returns False, if this header is another stage's."""
+    for formats in map(model.momentum_formats, _MOMENTA):
+        spelt = [
+            [k, name, axis][: 3 - name.startswith("rank")] for k, (name, axis) in formats.items()
+        ]
+        for rule, dtype in itertools.product((None, *parts.RULES), fingerprints.MU_DTYPES):
+            if model.signed(header, "blend", rule, dtype, spelt):
+                saved.alpha, forms = parts.read_alpha(reader, rule), [t.form for t in model.tensors]
+                momenta = parts.read_momenta(reader, forms, formats, dtype)
+                for tensor, momentum in zip(saved.tensors, momenta, strict=True):
+                    tensor.momentum = momentum
+                return True
+    return False
 
 
-def _restored(saved: Tree, template: Tree) -> Tree:
-    leaves, slots = leaves_like(saved, template), jax.tree.leaves(template)
-    if list(map(np.shape, leaves)) != list(map(np.shape, slots)):
-        raise ValueError(
-            "`saved` does not fit `optimizer`: its arrays have other shapes. Migrate a whole state "
-            "with the model and the options that saved it; dosa.convert can then move it to others."
+@dataclasses.dataclass(frozen=True)
+class _Holdings:
+    """One moment of one tensor. A value is cut into planes, highest first, each on a page.
+
+    Attributes:
+      written: for each tile, the bytes a value in which it was last stored.
+      peak: each tile's scale for int8.
+    """
+
+    pool: np.ndarray
+    form: parts.Form
+    tiles: Tiles
+    stripes: Stripes
+    pages: np.ndarray
+    age: np.ndarray
+    written: np.ndarray
+    peak: np.ndarray
+
+    def __call__(self) -> Paged:
+        age = np.where(self.pages[:, 0] > 0, self.age, NO_PAGE)
+        both = (
+            self.tiles.assembled(self._tile, np.float32),
+            self.tiles.assembled(age.item, np.int32),
         )
-    state = shaped_like(list(map(np.asarray, leaves)), template)
-    check_state(state)
-    return state
+        return Paged(*(in_own_axes(x.reshape(self.form.shape), self.form.order) for x in both))
+
+    def _tile(self, tile: int) -> np.ndarray:
+        size, words = self.pool.dtype.itemsize, np.zeros((), np.uint32)
+        for plane, page in enumerate(self.pages[tile, : self.written[tile] // size], start=1):
+            bits = tile_on(self.pool[page - 1], self.stripes, self.tiles.tile_shape)
+            words = words | bits.astype(np.uint32) << np.uint32(32 - 8 * size * plane)
+        if self.written[tile] == 1:
+            return (words.view(np.int32) >> 24).astype(np.float32) * (self.peak[tile] / 127)
+        return words.view(np.float32)
+
+
+def _read_pool(
+    reader: Reader, header: np.ndarray, model: _Model, given: Given, saved: Saved
+) -> None:
+    pool = reader.take("the pool", None, *page_shape(model.counts, model.page_length))
+    pages = reader.take("the page table", None, 2, None, dtype="int32")
+    age, written = (reader.take("the ledger", len(pages), 2, dtype="int32") for _ in range(2))
+    # Only with the tier int8 are the planes bytes.
+    has_peaks = pool.dtype.itemsize == 1
+    peak = reader.take("the peaks", len(pages)) if has_peaks else np.zeros(len(pages))
+    rest = reader.until_header()
+    probes, after = rest[:-_AFTER_PROBES], rest[-_AFTER_PROBES:]
+    parts.require_one_owner(pages[pages > 0] - 1, len(pool))
+    if len(after) < _AFTER_PROBES:
+        refuse(fingerprints.OTHER_POOL)
+    if not given.needs_v and not pages[:, _MOMENTUM].any():
+        # The pool is dropped, so it does not matter which options it had.
+        return
+
+    count = probes[0].shape[-1] if probes and probes[0].ndim else _FEWEST_PROBES
+    choices = itertools.product(
+        model.labellings(given), fingerprints.scorings(given), fingerprints.subsets(_TIERS)
+    )
+    labels, (score, *_, seed), tiers = first(
+        (
+            (labels, how, tiers)
+            for labels, how, tiers in choices
+            if model.signed(
+                header, "select", labels, count, len(pool), tiers, [how[0], "", *how[1:]]
+            )
+        ),
+        fingerprints.OTHER_POOL,
+    )
+    candidates, start = [], 0
+    for index, label in labels:
+        tensor, into = model.tensors[index], saved.tensors[index]
+        tiles, layers = model.tiles(tensor)
+        own, stripes = (
+            slice(start, start + tiles.count),
+            model.stripes_of(tensor)._replace(layers=1),
+        )
+        into.pooled_v, into.pooled_momentum = (
+            _Holdings(pool, tensor.form, tiles, stripes, *tables, peak[own])
+            if tables[0].any()
+            else None
+            for moment in (_V, _MOMENTUM)
+            for tables in [(pages[own, moment], age[own, moment], written[own, moment])]
+        )
+        candidates.append(Candidate(index, label, layers, tensor.form.order, tiles.count))
+        start += tiles.count
+    if start != len(pages):
+        refuse(fingerprints.OTHER_POOL)
+
+    # The horizon's later arrays, and every tier's bounds but the first, were about momentum.
+    probes = [*(probes[:2] if score == "horizon" else probes), after[-1]]
+    bounds = (each[..., 0] for each in after[3:6])
+    verdicts = (*bounds, after[6]) if tiers[0][1] == _V else ()
+    saved.evidence = Evidence(
+        tuple(after[:3]), tuple(candidates), score, seed, verdicts, (*probes,)
+    )

@@ -11,9 +11,9 @@ import jax
 import optax
 
 import dosa_optax as dosa
-from tests.format_1 import Case
+from tests.saved.format_1 import Case
 
-FOLDER = Path(__file__).parent / "fixtures" / "0.1.0"
+FOLDER = Path(__file__).parents[1] / "fixtures" / "0.1.0"
 SHAPES = {"a": (96, 128), "b": (128, 72), "bias": (64,)}
 KERNELS = {"stack": (3, 64, 96), "query": (64, 4, 16), "conv": (3, 3, 16, 64), "norms": (3, 64)}
 EXPERTS = {"experts": (40, 2, 3, 64), "query": (64, 2, 4, 16), "bias": (64, 2)}

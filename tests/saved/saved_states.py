@@ -11,7 +11,7 @@ import numpy as np
 import dosa_optax as dosa
 from tests.support import gradient_stream, run
 
-FOLDER = Path(__file__).parent / "fixtures"
+FOLDER = Path(__file__).parents[1] / "fixtures"
 SHAPES = {"rows": (48, 48), "stack": (2, 33, 40), "bias": (8,)}
 SAVED_STEPS = 5
 

@@ -13,7 +13,7 @@ from flax import serialization
 import dosa_optax as dosa
 from dosa_optax import _states
 from tests import format_1, saved_states
-from tests.format_1 import CASES, FOLDER, STEPS
+from tests.saved.format_1 import CASES, FOLDER, STEPS
 from tests.support import abstract, assert_pages_have_one_owner, moments, rms
 
 pytestmark = pytest.mark.filterwarnings("error:The (pool|saved sketches)")

@@ -13,7 +13,7 @@ import optax
 
 import dosa_optax as dosa
 
-FOLDER = Path(__file__).parent / "fixtures" / "format-1"
+FOLDER = Path(__file__).parents[1] / "fixtures" / "format-1"
 STEPS = 25
 SHAPES = {"rows": (48, 64), "stack": (2, 33, 40), "bias": (8,)}
 

@@ -7,10 +7,10 @@ the moments. The first three, whose allocation has changed since, are in Flax's 
 from pathlib import Path
 
 import dosa_optax as dosa
-from tests import saved_states
-from tests.format_1 import Case, wrapped
+from tests.saved import saved_states
+from tests.saved.format_1 import Case, wrapped
 
-FOLDER = Path(__file__).parent / "fixtures" / "format-2"
+FOLDER = Path(__file__).parents[1] / "fixtures" / "format-2"
 SHAPES = {"a": (96, 128), "b": (128, 160), "bias": (64,)}
 
 CASES = {
