@@ -15,13 +15,13 @@ from typing import Any
 import jax
 
 from benchmarks.docstring_chats import write_chats
+from benchmarks.harness import cli, text
 from benchmarks.harness.records import Records
 from benchmarks.harness.sweep import SEEDS, TUNING_SEED, best_rate, heldout_loss
 from benchmarks.harness.tables import markdown
 from benchmarks.paper.options import RESULTS
 from dosa_optax.finetune import options as command_options
 from dosa_optax.finetune import run
-from examples import cli, text
 
 CONTENDERS: dict[str, dict[str, Any]] = {
     "adamw-float32": {"optimizer": "adamw", "dtype": "float32"},

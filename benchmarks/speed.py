@@ -21,13 +21,13 @@ import optax
 import tyro
 
 import dosa_optax as dosa
+from benchmarks.harness import gpt
 from benchmarks.harness.tables import markdown
 from benchmarks.harness.training import state_bytes
 from benchmarks.harness.weights import random_like
 from benchmarks.whole_step import MODELS as DECODERS
 from dosa_optax.finetune.model import llama
-from examples import gpt
-from examples.resnet import ResNet18
+from examples.train_cifar import ResNet18
 
 RATE = 1e-5
 # Every timing spans one interval between decisions, so that their cost is averaged in.

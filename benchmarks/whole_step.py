@@ -16,10 +16,10 @@ import optax
 import tyro
 
 import dosa_optax as dosa
+from benchmarks.harness import loop
 from benchmarks.harness.tables import markdown
 from benchmarks.harness.weights import random_like
 from dosa_optax.finetune.model import llama
-from examples import loop
 
 Model = Literal["7b", "1b", "smollm2"]
 Kind = Literal[

@@ -1,1 +1,1 @@
-"""Training scripts to run with `python -m examples.NAME`, and the parts that they share."""
+"""Training scripts to run with `python -m examples.NAME`. Each stands alone."""

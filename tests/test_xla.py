@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import dosa_optax as dosa
-from examples import gpt
+from benchmarks.harness import gpt
 from tests import reference
 from tests.support import abstract, gradient_stream, held, run, state_bytes, training_step
 

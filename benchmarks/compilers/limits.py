@@ -11,11 +11,11 @@ import dosa_optax as dosa
 from benchmarks.compilers.measure import measure
 from benchmarks.compilers.models import DEVICES, Model, gpt_model, scanned_decoder
 from benchmarks.compilers.optimizers import OPTIMIZERS
+from benchmarks.harness import gpt
 from benchmarks.harness.tables import markdown
 from benchmarks.harness.training import parameter_count
 from dosa_optax._backward.accelerators import Target
 from dosa_optax.finetune.model import llama
-from examples import gpt
 
 # In bytes a parameter.
 TEMPORARIES: dict[Target, float] = {"h100": 0.1, "v5e": 0.25}

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from examples import gpt
+from benchmarks.harness import gpt
 
 AXIS = "data"
 DEVICES = 8

@@ -16,9 +16,9 @@ import dosa_optax as dosa
 from benchmarks.compilers.models import scanned_decoder
 from benchmarks.compilers.optimizers import OPTIMIZERS, RATE
 from benchmarks.compilers.whole_step import cost
+from benchmarks.harness import loop
 from benchmarks.harness.tables import markdown
 from benchmarks.whole_step import TOKENS, Step
-from examples import loop
 
 WIDTH, HIDDEN, VOCABULARY, HEAD_WIDTH = 2048, 5632, 32000, 128
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from examples.cli import InputError
+from benchmarks.harness.cli import InputError
 
 Record = dict[str, Any]
 

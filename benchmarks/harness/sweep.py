@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import dosa_optax as dosa
+from benchmarks.harness import loop
 from benchmarks.harness.records import Record, Records
 from benchmarks.harness.training import Factory, Problem, Trainer, state_bytes
-from examples import loop
 
 Measure = Callable[[loop.TrainState], Mapping[str, float]]
 

@@ -12,7 +12,7 @@ import jax
 import optax
 import orbax.checkpoint as ocp
 
-from examples import loop
+from benchmarks.harness import loop
 
 Factory = Callable[[optax.Schedule, Any], optax.GradientTransformation]
 """Builds an optimizer from a learning-rate schedule and the parameters' `ShapeDtypeStruct`s."""

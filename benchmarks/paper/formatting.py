@@ -4,10 +4,10 @@ import math
 import statistics
 from collections.abc import Sequence
 
+from benchmarks.harness.loop import ADAMW_BYTES_PER_PARAMETER
 from benchmarks.harness.records import Record
 from benchmarks.harness.sweep import heldout_loss
 from benchmarks.harness.training import Problem, parameter_count
-from examples.loop import ADAMW_BYTES_PER_PARAMETER
 
 _LARGEST_EXPONENT = 700
 

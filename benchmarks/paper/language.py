@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import jax
 
+from benchmarks.harness import gpt, pretrained, text
+from benchmarks.harness.cli import InputError
+from benchmarks.harness.language_model import language_task
 from benchmarks.harness.training import Problem
 from benchmarks.paper.options import TextOptions
 from benchmarks.quality.workloads import Data, load_workload
-from examples import gpt, pretrained, text
-from examples.cli import InputError
-from examples.language_model import language_task
 
 
 class Length(NamedTuple):
@@ -44,7 +44,7 @@ def pretrained_gpt(options: TextOptions, model: str, length: Length) -> Problem:
     return Problem(
         options.problem_name(model),
         language_task(config, train, text.spread_evenly(heldout, length.heldout_windows)),
-        lambda seed: (pretrained.load_params(folder, config), None),
+        lambda seed: (pretrained.load_params(folder), None),
         gpt.param_shapes(config),
         length.steps,
         length.batch_size,

@@ -4,10 +4,10 @@ import dataclasses
 from pathlib import Path
 from typing import Literal
 
+from benchmarks.harness.cli import InputError
 from benchmarks.harness.records import Records
 from benchmarks.harness.sweep import Measure, Sweep
 from benchmarks.harness.training import Factory, Problem
-from examples.cli import InputError
 
 RESULTS = Path(__file__).parents[1] / "results"
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from matplotlib import pyplot
 
+from benchmarks.harness import cli
 from benchmarks.harness.records import Record, Records
 from benchmarks.harness.tables import markdown
 from benchmarks.harness.training import Problem, Trainer
@@ -13,7 +14,6 @@ from benchmarks.paper import language
 from benchmarks.paper.options import TextOptions
 from benchmarks.quality import optimizers
 from dosa_optax import diagnostics, plots
-from examples import cli
 
 # From Table 1 and section 4.1 of the paper, in the order of `diagnostics.Summary`.
 PAPER = {

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import dosa_optax as dosa
+from benchmarks.harness import cli
 from benchmarks.harness.records import Record, Records
 from benchmarks.harness.sweep import SEEDS, TUNING_SEED, Measure, dosa_metrics
 from benchmarks.harness.tables import markdown
@@ -12,7 +13,6 @@ from benchmarks.harness.training import Factory, Problem
 from benchmarks.paper import blends, formatting, language
 from benchmarks.paper.options import TextOptions
 from benchmarks.quality import optimizers
-from examples import cli
 
 # Validation perplexity of DistilGPT2 on WikiText-2, from Table 2 of the paper.
 PAPER = {

@@ -8,12 +8,12 @@ from typing import Any
 import jax
 
 import dosa_optax as dosa
+from benchmarks.harness import cli, loop
 from benchmarks.harness.sweep import SEEDS, TUNING_SEED, Sweep
 from benchmarks.harness.tables import markdown
 from benchmarks.harness.training import Problem
 from benchmarks.paper import blends, formatting, language
 from benchmarks.paper.options import TextOptions
-from examples import cli, loop
 
 POLICIES = ("uniform", "proportional", "linear", "sqrt")
 # Validation perplexity of DistilGPT2 by `B / n` and policy, from Table 3 of the paper.

@@ -1,6 +1,7 @@
 """Table 4: promoting whole tensors of ResNet-18 on CIFAR-100."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,15 +10,16 @@ from typing import Any, NamedTuple
 import jax
 
 import dosa_optax as dosa
+from benchmarks.harness import cli
+from benchmarks.harness.loop import Task
 from benchmarks.harness.records import Record
 from benchmarks.harness.sweep import SEEDS, TUNING_SEED, dosa_metrics
 from benchmarks.harness.tables import markdown
 from benchmarks.harness.training import Factory, Problem
 from benchmarks.paper import formatting, options
 from benchmarks.quality import optimizers
-from examples import cli, images
-from examples.resnet import ResNet18
-from examples.train_cifar import classification_task
+from examples import train_cifar as images
+from examples.train_cifar import ResNet18
 
 # Accuracy, state and promotions, from Table 4 of the paper.
 PAPER = {
@@ -72,7 +74,12 @@ def resnet(options: Options, preset: Preset) -> Problem:
 
     return Problem(
         options.problem_name("resnet18"),
-        classification_task(preset.model, read("train"), read("test")),
+        Task(
+            functools.partial(images.classification_loss, preset.model),
+            functools.partial(images.scores, preset.model),
+            read("train"),
+            read("test"),
+        ),
         init,
         jax.eval_shape(init, 0)[0],
         preset.steps,

@@ -7,13 +7,13 @@ from typing import Literal
 
 import tyro
 
+from benchmarks.harness.cli import InputError
 from benchmarks.harness.records import Records
 from benchmarks.harness.sweep import Sweep
 from benchmarks.quality import summary
 from benchmarks.quality.optimizers import Contender, contenders
 from benchmarks.quality.workload import Workload
 from benchmarks.quality.workloads import PRESETS, Data, load_workload
-from examples.cli import InputError
 
 RESULTS = Path(__file__).parents[1] / "results"
 

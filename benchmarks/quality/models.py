@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from examples.gpt import Block, GPTConfig
+from benchmarks.harness.gpt import Block, GPTConfig
 
 
 def _dense_stack(x: jax.Array, hidden: tuple[int, ...], outputs: int) -> jax.Array:

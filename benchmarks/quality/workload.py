@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from benchmarks.harness import loop
 from benchmarks.harness.training import Problem
-from examples import loop
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,10 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from benchmarks.harness import gpt, pretrained, text
+from benchmarks.harness.cli import InputError
 from benchmarks.quality.models import MLP, NeuralField, NGram, ViT
 from benchmarks.quality.workload import Workload
-from examples import gpt, images, pretrained, text
-from examples.cli import InputError
+from examples import train_cifar as images
 
 HELDOUT_TOKENS = 32_768
 _untied = functools.partial(gpt.GPTConfig, tie_head=False, use_bias=False)
@@ -191,7 +192,7 @@ def _finetune(
     train, heldout = pretrained.token_windows(folder, *texts, context)
     return Workload(
         name,
-        lambda key: pretrained.load_params(folder, config),
+        lambda key: pretrained.load_params(folder),
         functools.partial(gpt.next_token_loss, config),
         train,
         text.spread_evenly(heldout, heldout_windows),

@@ -6,13 +6,13 @@ from pathlib import Path
 import jax
 import tyro
 
+from benchmarks.harness.cli import InputError
 from benchmarks.harness.records import Records
 from benchmarks.paper.options import RESULTS
 from benchmarks.tuned import summary
 from benchmarks.tuned.contenders import CONTENDERS
 from benchmarks.tuned.search import SEEDS, compete
 from benchmarks.tuned.workloads import WORKLOADS, Data
-from examples.cli import InputError
 
 
 def run(

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import dosa_optax as dosa
+from benchmarks.harness import loop
 from benchmarks.harness.training import state_bytes
 from benchmarks.tuned.contenders import Contender, Hyper
 from benchmarks.tuned.workloads import Tree, Workload
-from examples import loop
 
 _HELDOUT_BATCH = 64
 

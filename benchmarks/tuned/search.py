@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 
 import jax
 
+from benchmarks.harness.cli import InputError
 from benchmarks.harness.records import Records
 from benchmarks.harness.sweep import MAX_GRID_POINTS, heldout_loss
 from benchmarks.tuned.contenders import CONTENDERS
 from benchmarks.tuned.lanes import Setting, Trainer
 from benchmarks.tuned.workloads import Workload
-from examples.cli import InputError
 
 # The search never sees the seeds that are reported.
 TUNING_SEED, SEEDS = 0, (1, 2, 3)

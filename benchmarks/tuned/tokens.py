@@ -7,8 +7,8 @@ import numpy as np
 import tokenizers
 import tyro
 
+from benchmarks.harness import cli, text
 from dosa_optax.finetune.model import weights as llama_weights
-from examples import cli, text
 
 # The text is encoded in pieces of about this many characters, and every 100th is held out.
 _PIECE, _HELD_OUT = 4000, 100

@@ -13,12 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from benchmarks.harness import gpt, text
+from benchmarks.harness.cli import InputError
 from benchmarks.quality.models import ViT
 from benchmarks.tuned.models import Experts, Recommender
 from dosa_optax.finetune.model import attention, llama
 from dosa_optax.finetune.model import weights as llama_weights
-from examples import gpt, images, text
-from examples.cli import InputError
+from examples import train_cifar as images
 
 Tree = Any
 CONTEXT, HELDOUT_TOKENS = 128, 65_536

@@ -139,7 +139,7 @@ def compiled_peak(trainer: Trainer) -> Peak:
 
 
 def estimated_work(trainer: Trainer) -> int:
-    """The bytes of activations and gradients. The factors are rough fits to XLA's plans for GPUs."""
+    """The bytes of activations and gradients, fitted roughly to XLA's plans for GPUs."""
     model, options, (rows, length) = trainer.model, trainer.options, trainer.batch_shape
     shapes = llama.param_shapes(model, options.dtype or "bfloat16")
     number = jnp.dtype(options.dtype or "bfloat16").itemsize

@@ -12,11 +12,10 @@ import optax
 import pytest
 
 import dosa_optax as dosa
-from benchmarks.harness import training
+from benchmarks.harness import gpt, loop, training
+from benchmarks.harness.cli import InputError
 from benchmarks.paper import blends, formatting, table1, table2, table3, table4
 from benchmarks.quality import optimizers
-from examples import gpt, loop
-from examples.cli import InputError
 from tests.support import run
 
 SHAPE = (48, 32)

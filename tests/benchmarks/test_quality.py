@@ -9,13 +9,13 @@ import optax
 import pytest
 
 from benchmarks.harness import sweep
+from benchmarks.harness.cli import InputError
 from benchmarks.harness.records import Records
 from benchmarks.harness.training import state_bytes
 from benchmarks.quality import peers, summary
 from benchmarks.quality.__main__ import compete
 from benchmarks.quality.optimizers import Contender
 from benchmarks.quality.workload import Workload
-from examples.cli import InputError
 
 POINTS = np.random.default_rng(0).normal(size=(64, 4)).astype(np.float32)
 MEAN_FINDING = Workload(

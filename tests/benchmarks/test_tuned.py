@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from benchmarks.harness.cli import InputError
 from benchmarks.harness.records import Records
 from benchmarks.tuned import search, summary, tokens, workloads
 from benchmarks.tuned.contenders import CONTENDERS
 from benchmarks.tuned.lanes import Setting, Trainer
 from benchmarks.tuned.models import Experts
-from examples.cli import InputError
 
 pytestmark = pytest.mark.slow
 

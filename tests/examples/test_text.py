@@ -4,8 +4,9 @@ import gzip
 import numpy as np
 import pytest
 
-from examples import text
-from examples.cli import InputError
+from benchmarks.harness import text
+from benchmarks.harness.cli import InputError
+from examples import train_text
 
 SAMPLE = "Café society\nnaïve résumé\n"
 
@@ -27,6 +28,7 @@ SAMPLE = "Café society\nnaïve résumé\n"
 def test_every_way_of_saving_gives_the_same_text(tmp_path, raw):
     (tmp_path / "notes.txt").write_bytes(raw)
     assert text.read_text(tmp_path / "notes.txt", "--text") == SAMPLE
+    assert train_text.read_text((tmp_path / "notes.txt",)) == SAMPLE
 
 
 @pytest.mark.parametrize(
@@ -45,6 +47,8 @@ def test_unreadable_text_is_refused_with_the_cause(tmp_path, raw, cause):
     (tmp_path / "notes.txt").write_bytes(raw)
     with pytest.raises(InputError, match=f"--text.*{cause}"):
         text.read_text(tmp_path / "notes.txt", "--text")
+    with pytest.raises(SystemExit, match=r"notes\.txt.*plain text"):
+        train_text.read_text((tmp_path / "notes.txt",))
 
 
 @pytest.mark.parametrize("name", ["absent.txt", "."])
@@ -53,13 +57,8 @@ def test_a_path_that_is_no_file_is_refused(tmp_path, name):
         text.read_text(tmp_path / name, "--text")
 
 
-def test_windows_predict_each_token_once_and_hold_out_the_end():
-    train, heldout = text.split_windows(np.arange(100), 4, "--text")
-    np.testing.assert_array_equal(train[:, 1:].ravel(), np.arange(1, 89))
-    np.testing.assert_array_equal(heldout, [np.arange(90, 95), np.arange(94, 99)])
-
-
-def test_the_length_that_the_error_asks_for_is_enough():
-    with pytest.raises(InputError, match=r"too short: 49 tokens.* at least 50"):
-        text.split_windows(np.arange(49), 4, "--text")
-    assert len(text.split_windows(np.arange(50), 4, "--text")[1]) == 1
+def test_windows_predict_each_token_once():
+    for windows in (train_text.windows(np.arange(90), 4), text.windows(np.arange(90), 4, "--text")):
+        np.testing.assert_array_equal(windows[:, 1:].ravel(), np.arange(1, 89))
+    with pytest.raises(SystemExit, match="only 4 tokens"):
+        train_text.windows(np.arange(4), 4)

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import pytest
 
 import dosa_optax as dosa
-from examples import gpt
-from examples.resnet import ResNet18
+from benchmarks.harness import gpt
+from examples.train_cifar import ResNet18
 from tests.support import abstract, state_bytes
 
 

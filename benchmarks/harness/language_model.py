@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from examples import gpt
-from examples.loop import Task
+from benchmarks.harness import gpt
+from benchmarks.harness.loop import Task
 
 
 def language_task(

@@ -1,5 +1,7 @@
+import dataclasses
 import functools
 import http.server
+import json
 import tarfile
 import threading
 
@@ -7,9 +9,8 @@ import jax
 import numpy as np
 import pytest
 
-from examples import cifar_tfds, images, train_cifar
-from examples.cli import InputError
-from examples.resnet import ResNet18
+from examples import train_cifar
+from examples.train_cifar import ResNet18
 
 LABELS = np.arange(32) % 2
 PIXELS = np.random.default_rng(0).integers(64, size=(32, 8, 8, 3), dtype=np.uint8)
@@ -25,7 +26,7 @@ def mirror(tmp_path, monkeypatch):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}/cifar.tar.gz"
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(cifar_tfds, "ARCHIVE_URL", url)
+        monkeypatch.setattr(train_cifar, "ARCHIVE_URL", url)
         yield tmp_path / "cifar.tar.gz"
         server.shutdown()
 
@@ -40,28 +41,28 @@ def test_tfds_downloads_prepares_and_reads_an_archive_exactly(tmp_path, mirror):
             records[rows].tofile(tmp_path / split)
             archive.add(tmp_path / split, f"cifar-100-binary/{split}.bin")
 
-    for split, rows in SPLITS.items():
-        read = train_cifar.read_split(train_cifar.Options(data_dir=tmp_path / "tfds"), split)
+    for index, rows in enumerate(SPLITS.values()):
+        read = train_cifar.download(tmp_path / "tfds")[index]
         np.testing.assert_array_equal(read.pixels, pixels[rows])
         np.testing.assert_array_equal(read.labels, labels[rows])
         mirror.unlink(missing_ok=True)  # The second split must need no second download.
 
 
 def test_a_failed_download_points_to_local_arrays(tmp_path, mirror):
-    with pytest.raises(InputError, match="--arrays"):
-        cifar_tfds.read_split("train", tmp_path / "tfds")
+    with pytest.raises(SystemExit, match="--arrays"):
+        train_cifar.download(tmp_path / "tfds")
 
 
 def test_a_damaged_download_is_named(tmp_path, mirror, monkeypatch):
     mirror.write_text("<html>Please sign in</html>")
-    (real,) = cifar_tfds.Cifar100Raw.url_infos.values()
-    monkeypatch.setattr(cifar_tfds.Cifar100Raw, "url_infos", {cifar_tfds.ARCHIVE_URL: real})
-    with pytest.raises(InputError, match="wrong checksum"):
-        cifar_tfds.read_split("train", tmp_path / "tfds")
+    (real,) = train_cifar.cifar_builder().url_infos.values()
+    monkeypatch.setattr(train_cifar.cifar_builder(), "url_infos", {train_cifar.ARCHIVE_URL: real})
+    with pytest.raises(SystemExit, match="wrong checksum"):
+        train_cifar.download(tmp_path / "tfds")
 
 
 def test_the_real_archive_has_a_checksum():
-    assert cifar_tfds.Cifar100Raw.url_infos[cifar_tfds.ARCHIVE_URL].checksum
+    assert train_cifar.cifar_builder().url_infos[train_cifar.ARCHIVE_URL].checksum
 
 
 def test_training_on_arrays_separates_the_classes(tmp_path, monkeypatch):
@@ -72,7 +73,8 @@ def test_training_on_arrays_separates_the_classes(tmp_path, monkeypatch):
     options = train_cifar.Options(
         arrays=tmp_path, optimizer="adamw", width=4, steps=60, batch_size=8, learning_rate=0.01
     )
-    results = train_cifar.main(options)
+    train_cifar.main(dataclasses.replace(options, output=tmp_path))
+    results = json.loads((tmp_path / "results.json").read_text())
     assert results["heldout_before"]["accuracy"] < results["heldout"]["accuracy"] == 1
 
 
@@ -93,5 +95,5 @@ def test_the_full_model_has_resnet18s_size():
 )
 def test_malformed_arrays_are_refused(tmp_path, arrays, cause):
     np.savez(tmp_path / "train.npz", **arrays)
-    with pytest.raises(InputError, match=f"--arrays.*{cause}"):
-        images.read_arrays(tmp_path / "train.npz", "--arrays")
+    with pytest.raises(SystemExit, match=f"--arrays.*{cause}"):
+        train_cifar.read_arrays(tmp_path / "train.npz", "--arrays")

@@ -1,13 +1,14 @@
 import json
 
+import chex
 import jax
 import numpy as np
 import pytest
 import safetensors.numpy
 import tokenizers
 
-from examples import finetune_gpt2, gpt, pretrained
-from examples.cli import InputError
+from benchmarks.harness import gpt, pretrained
+from examples import finetune_gpt2
 
 WORDS = ["the", "cat", "sat", "on", "a", "mat"]
 WIDTH, HEADS, CONTEXT = 8, 2, 5
@@ -89,10 +90,11 @@ def test_loaded_weights_give_the_reference_logits(folder, prefix):
     weights, tokens = random_weights(), np.array([3, 1, 4, 1, 5])
     stored = {prefix + name: value for name, value in weights.items()}
     safetensors.numpy.save_file(stored, folder / "model.safetensors")
-    config = pretrained.load_config(folder)
-    variables = {"params": pretrained.load_params(folder, config)}
-    logits = jax.jit(gpt.GPT(config).apply)(variables, tokens[None])[0]
-    np.testing.assert_allclose(logits, reference_logits(weights, tokens), atol=1e-4)
+    variables = {"params": pretrained.load_params(folder)}
+    example = finetune_gpt2.GPT2(finetune_gpt2.load_config(folder))
+    for model in (example, gpt.GPT(pretrained.load_config(folder))):
+        logits = jax.jit(model.apply)(variables, tokens[None])[0]
+        np.testing.assert_allclose(logits, reference_logits(weights, tokens), atol=1e-4)
 
 
 def test_long_text_loses_no_token_between_pieces(folder):
@@ -101,7 +103,8 @@ def test_long_text_loses_no_token_between_pieces(folder):
 
 
 def test_fine_tuning_from_a_folder_learns_the_text(folder):
-    results = finetune_gpt2.main(options_for(folder, optimizer="adamw", learning_rate=0.03))
+    finetune_gpt2.main(options_for(folder, optimizer="adamw", learning_rate=0.03, output=folder))
+    results = json.loads((folder / "results.json").read_text())
     assert results["heldout"]["loss"] < 0.5 * results["heldout_before"]["loss"]
 
 
@@ -112,19 +115,35 @@ def test_fine_tuning_from_a_folder_learns_the_text(folder):
         ({"n_layer": 2}, r"has no h\.1\."),
         ({"n_inner": 5}, r"has no h\.0\.mlp\.c_fc\.bias of shape \(5,\)"),
         ({"tie_word_embeddings": False}, "tie_word_embeddings=False"),
+        ({"vocab_size": 5}, "the tokenizer gives token 5"),
         ({"n_positions": 4}, "--context must be at most 4"),
     ],
 )
 def test_a_model_that_does_not_fit_is_refused(folder, change, cause):
     (folder / "config.json").write_text(json.dumps(CONFIG | change))
-    with pytest.raises(InputError, match=cause):
+    with pytest.raises(SystemExit, match=cause):
         finetune_gpt2.main(options_for(folder))
 
 
 def test_missing_and_damaged_weights_are_refused(folder):
     (folder / "model.safetensors").write_text("a pointer left by a clone without Git LFS")
-    with pytest.raises(InputError, match="is damaged"):
+    with pytest.raises(SystemExit, match="is damaged"):
         finetune_gpt2.main(options_for(folder))
     (folder / "model.safetensors").unlink()
-    with pytest.raises(InputError, match=r"lacks model\.safetensors"):
+    with pytest.raises(SystemExit, match=r"lacks model\.safetensors"):
         finetune_gpt2.main(options_for(folder))
+
+
+def test_only_masks_and_a_tied_head_may_go_unread(folder):
+    def load(weights):
+        safetensors.numpy.save_file(weights, folder / "model.safetensors")
+        return pretrained.load_params(folder)
+
+    weights = random_weights()
+    expected = load(weights)
+    weights |= {"lm_head.weight": weights.pop("wte.weight"), "h.0.attn.bias": np.ones(1)}
+    chex.assert_trees_all_equal(load(weights), expected)
+    with pytest.raises(SystemExit, match=r"unread: lm_head\.weight"):
+        load(weights | {"wte.weight": -weights["lm_head.weight"]})
+    with pytest.raises(SystemExit, match=r"unread: h\.0\.mlp\.c_fc\.SCB"):
+        load(weights | {"h.0.mlp.c_fc.SCB": np.ones(1)})

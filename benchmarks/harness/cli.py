@@ -11,13 +11,6 @@ from dosa_optax.finetune.errors import InputError
 Options = TypeVar("Options")
 
 
-def require_positive(options: object, *names: str) -> None:
-    for name in names:
-        value = getattr(options, name)
-        if not value > 0:
-            raise InputError(f"--{name.replace('_', '-')} must be positive, got {value}.")
-
-
 def run(main: Callable[[Options], object], options_type: type[Options]) -> None:
     try:
         main(tyro.cli(options_type))

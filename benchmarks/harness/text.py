@@ -7,9 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from examples.cli import InputError
-
-HELDOUT_SHARE = 0.1
+from benchmarks.harness.cli import InputError
 
 
 def read_text(path: Path, option: str) -> str:
@@ -46,17 +44,6 @@ def windows(tokens: np.ndarray, context: int, option: str) -> np.ndarray:
             "Pass more text or lower --context."
         )
     return np.lib.stride_tricks.sliding_window_view(tokens, context + 1)[::context]
-
-
-def split_windows(tokens: np.ndarray, context: int, option: str) -> tuple[np.ndarray, np.ndarray]:
-    """Training windows, and held-out windows from the last tenth of the tokens."""
-    heldout = int(HELDOUT_SHARE * len(tokens))
-    if heldout <= context:
-        raise InputError(
-            f"{option} is too short: {len(tokens)} tokens, and holding out a tenth takes at least "
-            f"{round((context + 1) / HELDOUT_SHARE)}. Pass more text or lower --context."
-        )
-    return windows(tokens[:-heldout], context, option), windows(tokens[-heldout:], context, option)
 
 
 def spread_evenly(rows: np.ndarray, at_most: int) -> np.ndarray:
