@@ -53,8 +53,14 @@ def test_the_groups_of_a_partition_share_no_noise():
     rounded = optax.chain(optax.sgd(2**-8), dosa.stochastic_round())
     tx = optax.partition({"a": rounded, "b": rounded}, ["a", "b"])
     params = [jnp.full(1000, 1.5, jnp.bfloat16)] * 2
-    first, second = jax.jit(tx.update)(params, tx.init(params), params)[0]
-    assert np.mean(first != second) > 0.3
+
+    def trip(state, _):
+        (first, second), state = tx.update(params, state, params)
+        return state, jnp.mean(first != second)
+
+    # Each rounds down with a chance of 3/4, so independent roundings differ 3 times in 8.
+    differing = jax.lax.scan(trip, tx.init(params), length=1000)[1]
+    assert differing.mean() == pytest.approx(3 / 8, abs=0.02)
 
 
 def test_no_noise_the_size_of_a_layer_is_made_outside_the_scan():
