@@ -112,6 +112,7 @@ def test_an_unrolled_model(tx, microbatches):
             "frozen",
             id="frozen",
         ),
+        pytest.param(optimizer(stacked=None), None, id="unmarked", marks=slow),
         pytest.param(optimizer(budget="100%", nesterov=True), None, id="exact", marks=slow),
         pytest.param(
             optimizer(budget="20%", anchor="8bit", momentum=None), None, id="8bit", marks=slow
@@ -151,10 +152,10 @@ def test_stacks_that_the_optimizer_cannot_take_by_layer_are_refused(stacked):
     def loss(stack, x):
         return jax.lax.scan(lambda x, w: (x @ w, None), x, stack)[0].sum()
 
-    stack, tx = abstract((64, 64, 64)), dosa.dosa(0.01, stacked=stacked)
+    stack, tx = abstract((8, 8, 8)), dosa.dosa(0.01, stacked=stacked)
     step, arguments = (
         dosa.value_and_step(loss, tx),
-        (jax.eval_shape(tx.init, stack), abstract((64,))),
+        (jax.eval_shape(tx.init, stack), abstract((8,))),
     )
     with pytest.raises(ValueError, match=r"whole gradients.*stacked=dosa\.find_stacked"):
         jax.eval_shape(step, stack, *arguments)
