@@ -1,15 +1,25 @@
 import ast
 import dataclasses
 import importlib.util
+import json
+import os
 import re
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
+import nbclient
+import nbformat
 import pytest
 
 import dosa_optax as dosa
 from dosa_optax.finetune import command
 from dosa_optax.finetune.errors import InputError
 from dosa_optax.finetune.options import Options
+from tests.finetune import tiny
+
+ROOT = Path(__file__).parents[2]
 
 
 def test_the_flags_of_the_released_example_still_parse():
@@ -73,3 +83,47 @@ def test_it_uses_only_public_names_and_neither_flax_nor_pytorch():
                 assert not re.search(r"dosa_optax(\._| import _)|flax|torch", ast.unparse(node))
             if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "dosa":
                 assert node.attr in dosa.__all__
+
+
+@pytest.fixture
+def quick_children(monkeypatch):
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+    monkeypatch.setenv("XLA_FLAGS", os.environ["XLA_FLAGS"].replace("count=8", "count=1"))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+
+
+@pytest.mark.slow
+def test_the_notebook_exports_a_tiny_model(tmp_path, monkeypatch, quick_children):
+    monkeypatch.setenv("DOSA_NOTEBOOK_MODEL", str(tiny.save_model(tmp_path / "model")))
+    monkeypatch.setenv("DOSA_NOTEBOOK_STEPS", "4")
+    notebook = nbformat.read(ROOT / "notebooks" / "finetune.ipynb", as_version=4)
+    nbclient.execute(notebook, cwd=tmp_path, timeout=300)
+    assert "model.safetensors" in notebook.cells[-1].outputs[0].text
+    assert json.loads((tmp_path / "run" / "results.json").read_text())["heldout"]["step"] == 4
+
+
+DYING = """
+import os, signal, sys
+from dosa_optax.finetune import command
+def die(event, arguments):
+    if event == "os.rename" and str(arguments[0]).endswith(sys.argv[1]):
+        os.kill(os.getpid(), signal.SIGKILL)
+sys.addaudithook(die)
+command.main(sys.argv[2:])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("renamed", "saved"), [("draft/8", 4), ("checkpoints/4", 8)])
+def test_a_killed_run_loses_nothing_saved(
+    finetune, options, capsys, quick_children, renamed, saved
+):
+    given = ["--model", options.model, "--chats", *options.chats, "--output", options.output]
+    given += "--optimizer adamw --learning-rate 0.03 --steps 12 --batch-size 2".split()  # noqa: SIM905
+    killed = subprocess.run(
+        [sys.executable, "-c", DYING, renamed, *given, "--checkpoint-every", "4"]
+    )
+    assert killed.returncode == -signal.SIGKILL
+    finetune()
+    assert f"from step {saved} of 12" in capsys.readouterr().out
+    assert os.listdir(options.output / "checkpoints") == ["12"]

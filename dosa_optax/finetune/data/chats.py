@@ -38,11 +38,13 @@ class Chat(NamedTuple):
     variables: Json
     """For the template, such as `enable_thinking`."""
     origin: str
+    passed_over: tuple[str, ...]
+    """The row's keys that are metadata, or that repeat its messages."""
 
 
 class Document(NamedTuple):
     text: str
-    origin: str
+    passed_over: tuple[str, ...]
 
 
 def parse(record: Record, as_text: bool, ignored: Collection[str]) -> Chat | Document:
@@ -60,9 +62,9 @@ def parse(record: Record, as_text: bool, ignored: Collection[str]) -> Chat | Doc
         )
     is_chat = rest.keys() & _TURNS or (rest.keys() & _PROMPTS and rest.keys() & _REPLIES)
     if isinstance(rest.get("text"), str) and (as_text or not is_chat):
-        document = Document(rest.pop("text"), origin)
-        _require_read(rest, origin, lambda text: text.strip() in document.text)
-        return document
+        whole = rest.pop("text")
+        _require_read(rest, origin, lambda text: text.strip() in whole)
+        return Document(whole, (*rest,))
     if as_text:
         raise InputError(f'{origin} has no "text", only {[*value]}. For chats, pass --chats.')
     if not is_chat:
@@ -113,7 +115,7 @@ def _chat(rest: Json, origin: str, ignored: Collection[str]) -> Chat:
     ):
         del rest["text"]
     _require_read(rest, origin, lambda text: text.strip() in contents)
-    return Chat(messages, learned, tools or None, _present(variables, ()), origin)
+    return Chat(messages, learned, tools or None, _present(variables, ()), origin, (*rest,))
 
 
 def _pair(rest: Json, origin: str) -> tuple[list[Json], list[Json]]:

@@ -90,7 +90,9 @@ def prepare(
     else:
         train, heldout = _set_aside(reader.corpus, name, options.heldout_windows or MOST_HELD_OUT)
     stops = [token for token, _ in reader.stops.most_common()]
-    notes = [f"{count:,} {what}" for what, count in reader.losses.items()] + reader.refusals
+    notes = [f"{what}: {count:,}." for what, count in reader.losses.items()] + reader.refusals
+    if reader.passed_over:
+        notes.append(f"Passed over as metadata or repeats: {sorted(reader.passed_over)}.")
     return Data(reader.corpus, train, heldout, stops, notes)
 
 
@@ -131,7 +133,7 @@ class _Reader:
         self.opening = first if first != [tokenizer.eos_token_id] else []
         self.corpus, self.groups = Corpus(), itertools.count()
         self.stops, self.losses = collections.Counter[int](), collections.Counter[str]()
-        self.refusals: list[str] = []
+        self.refusals, self.passed_over = list[str](), set[str]()
 
     def read(self, name: str) -> np.ndarray:
         """The numbers of the examples that the option `name` adds."""
@@ -140,7 +142,7 @@ class _Reader:
             for texts in _batched(self._texts(rows)):
                 self._add(texts)
         if len(self.corpus) == first:
-            causes = "".join(f"\n{count:,} {what}" for what, count in self.losses.items())
+            causes = "".join(f"\n{what}: {count:,}." for what, count in self.losses.items())
             raise InputError(
                 "\n".join([f"{flag(name)} has nothing to learn.{causes}", *self.refusals])
             )
@@ -149,7 +151,7 @@ class _Reader:
     def _refuse(self, error: InputError) -> None:
         if not self.options.skip_bad_rows or isinstance(error, MissingTemplate):
             raise error
-        self.losses["rows were skipped as bad."] += 1
+        self.losses["Bad rows that were skipped"] += 1
         if len(self.refusals) < 3:
             self.refusals.append(f"Skipped {error}")
 
@@ -159,6 +161,7 @@ class _Reader:
                 row = chats.parse(record, bool(self.options.text), self.options.ignore_keys)
                 parts = self.template.examples(row) if isinstance(row, chats.Chat) else row.text
                 _joined(parts).encode()
+                self.passed_over.update(row.passed_over)
             except UnicodeEncodeError:
                 lone = "holds half of a character, such as a lone \\ud83d. Remove it."
                 self._refuse(InputError(f"{record.origin} {lone}"))
@@ -168,7 +171,7 @@ class _Reader:
                 if parts:
                     yield _Text(record.origin, parts)
                 else:
-                    self.losses["chats have no reply to learn."] += 1
+                    self.losses["Chats with no reply to learn"] += 1
 
     def _add(self, texts: list[_Text]) -> None:
         examples = [each for _, parts in texts if isinstance(parts, list) for each in parts]
@@ -211,10 +214,10 @@ class _Reader:
         for ids, is_learned in examples:
             self._count_stops(ids[is_learned & ~np.append(is_learned[1:], False)], origin)
             if not is_learned[1:end].any():
-                self.losses[f"examples were dropped: no reply starts in --context {context}."] += 1
+                self.losses[f"Examples dropped, with no reply within --context {context}"] += 1
                 continue
             if len(ids) > end:
-                self.losses[f"examples were cut at --context {context}."] += 1
+                self.losses[f"Examples cut at --context {context}"] += 1
             self._append(Tokens(ids[:end], is_learned[:end]), group)
 
     def _count_stops(self, ends: np.ndarray, origin: str) -> None:

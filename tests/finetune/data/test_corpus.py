@@ -20,12 +20,13 @@ def test_no_reply_is_cut_unless_a_limit_is_named(show, prepare):
         "«yo!»",
         "«y»",
     ]
-    assert prepare(*records, chat("hi"), context=9)[0].notes == [
-        "1 chats have no reply to learn.",
-        "2 examples were cut at --context 9.",
-        "1 examples were dropped: no reply starts in --context 9.",
+    assert prepare(*records, chat("hi") | {"id": 1}, context=9)[0].notes == [
+        "Chats with no reply to learn: 1.",
+        "Examples cut at --context 9: 2.",
+        "Examples dropped, with no reply within --context 9: 1.",
+        "Passed over as metadata or repeats: ['id'].",
     ]
-    with pytest.raises(InputError, match=r"nothing to learn.\n4 examples were dropped"):
+    with pytest.raises(InputError, match=r"nothing to learn.\nExamples dropped.*: 4"):
         prepare(*records, context=6)
 
 
