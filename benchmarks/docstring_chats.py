@@ -40,8 +40,8 @@ def write_chats(path: Path) -> None:
 
 
 def write_uneven_chats(path: Path) -> None:
-    """Every sixth whole docstring, from one line to a page."""
-    _write(path, [chat for chat in _docstrings() if 20 < len(chat[1]) < 2000], 6)
+    """Every twelfth whole docstring, from one line to a page."""
+    _write(path, [chat for chat in _docstrings() if 20 < len(chat[1]) < 2000], 12)
 
 
 if __name__ == "__main__":

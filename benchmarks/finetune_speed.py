@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TOKENS = 4000
+TOKENS = 2000
 
 Marks = list[tuple[float, int]]
 """The CPU time and the tokens so far, after each step."""

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import importlib.util
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -24,6 +25,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit('dosa-finetune needs its extra: pip install "dosa-optax[finetune]"')
     # Otherwise `transformers` warns that PyTorch is missing, which nothing here needs.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # The examples that it prints may hold any character, and a log should keep up with the run.
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
         options = parse(sys.argv[1:] if arguments is None else arguments)
 

@@ -129,7 +129,7 @@ def describe(trainer: Trainer) -> str:
 
 
 def compiled_peak(trainer: Trainer) -> Peak:
-    print(f"Compiling the step for {describe(trainer)}.", flush=True)
+    print(f"Compiling the step for {describe(trainer)}.")
     used = trainer.step.memory_analysis()
     assert used is not None
     total = used.argument_size_in_bytes + used.temp_size_in_bytes

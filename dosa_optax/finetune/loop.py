@@ -52,7 +52,7 @@ class Loop:
                 record.heldout_before = {"step": folder.done, "loss": loss}
                 folder.save_record()
                 metrics.write(folder.done, {"heldout_loss": loss})
-                print(f"step {folder.done:,}: held-out loss {loss:.4f}", flush=True)
+                print(f"step {folder.done:,}: held-out loss {loss:.4f}")
             if folder.done == self.plan.deal.steps:
                 return state, self.loss_on(state.params, self.plan.heldout)
             with _deferring_signals() as signals:

@@ -47,7 +47,7 @@ def run(options: Options, machine: Sequence[jax.Device]) -> Json:
         limit = devices.usable_memory(machine, options.memory_gib)
         will_step = not folder.done or folder.done != record.steps
         made = plan.make(options, config, data, record, devices.mesh_of(machine), limit, will_step)
-        print("\n".join(made.lines), flush=True)
+        print("\n".join(made.lines))
         folder.require_room(*_sizes(made.trainer), will_step)
         return made
 
@@ -79,7 +79,7 @@ def run(options: Options, machine: Sequence[jax.Device]) -> Json:
         folder.claim(EXPORT)
         with folder.drafting(folder.path / EXPORT) as draft:
             export.write(params, config, source, tokenizer, data.stop_tokens, draft)
-    print(f"The model is in {folder.path / EXPORT}.", flush=True)
+    print(f"The model is in {folder.path / EXPORT}.")
     samples.print_replies(config, params, data, tokenizer, options.replies)
     return _results(folder)
 
@@ -104,10 +104,10 @@ def _print_counts(data: corpus.Data) -> None:
 
 def _first_state(folder: Folder, source: Path, trainer: Trainer) -> State:
     if folder.done:
-        print(f"Resuming {folder.path} from step {folder.done:,} of {trainer.steps:,}.", flush=True)
+        print(f"Resuming {folder.path} from step {folder.done:,} of {trainer.steps:,}.")
         is_ours = checkpoints.is_one(folder.checkpoint)
         return (checkpoints if is_ours else release_0_1).restore(folder.checkpoint, trainer)
-    print(f"Starting a new run in {folder.path}.", flush=True)
+    print(f"Starting a new run in {folder.path}.")
     dtype, bits = trainer.shapes.params["norm"].dtype, trainer.options.packed_bits
     params = weights.load_params(source, trainer.model, dtype, bits, trainer.shardings.params)
     return trainer.init(params)

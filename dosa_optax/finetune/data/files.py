@@ -200,11 +200,15 @@ def _json_array(path: Path, option: str) -> Iterator[Record]:
 def _table(path: Path, option: str) -> Iterator[Record]:
     csv.field_size_limit(2**31 - 1)
     header = next((line for line in _lines(path, option) if line.strip()), "")
-    rows = csv.reader(_lines(path, option), delimiter=max(",;\t|", key=header.count), strict=True)
+    separator = max(",;\t|", key=header.count)
+    is_spaced = f"{separator} " in header
+    lines = _lines(path, option)
+    rows = csv.reader(lines, delimiter=separator, skipinitialspace=is_spaced, strict=True)
     names: list[str] = []
     try:
         for number, cells in enumerate(rows, 1):
-            if not "".join(cells).strip():
+            # Excel reads the separator from a first line such as "sep=;".
+            if not "".join(cells).strip() or (number, cells[0]) == (1, "sep="):
                 continue
             if not names:
                 names = [cell.strip().lower() for cell in cells]

@@ -155,7 +155,9 @@ def _attend(
 
 
 def _linear(weights: Layer, name: str, x: jax.Array) -> jax.Array:
-    y, bias = x @ weights[name], weights.get(f"{name}_bias")
+    # With a batch axis, JAX 0.11 takes five times as long over a layer in bfloat16 on a CPU.
+    y = (x.reshape(-1, x.shape[-1]) @ weights[name]).reshape(*x.shape[:-1], -1)
+    bias = weights.get(f"{name}_bias")
     return y if bias is None else y + bias
 
 

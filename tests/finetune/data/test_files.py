@@ -43,6 +43,8 @@ FILES = {
     "array.json.gz": gzip.compress(json.dumps(RECORDS).encode("utf-16")),
     "a.csv": as_csv(",").encode("utf-8-sig"),
     "semicolons.CSV": as_csv(";").encode(),
+    "spaced.csv": as_csv(";").replace(";", "; ").encode(),
+    "excel.csv": ("sep=;\n" + as_csv(";")).encode(),
     "a.tsv.gz": gzip.compress(as_csv("\t").encode()),
 }
 
