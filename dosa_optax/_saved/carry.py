@@ -78,7 +78,8 @@ def _anchors(saved: Saved, blueprint: AnchorBlueprint, hyper: Hyperparameters) -
             return kept
         if anchor is None:
             return (jax.device_get(_known(old, tensor).as_adam(saved.count, hyper)[1]),)
-        v = _moved(old.v(), tensor)
+        # Fitted to the pages too, a factored estimate would change where there were none.
+        v = _moved(old.v() if anchor.name == "dense" else old.anchored_v(), tensor)
         return jax.device_get(fitting.anchor_holding(anchor, v, fitting.salt(tensor)))
 
     state = _blank(blueprint).with_arrays({t.index: arrays(t) for t in blueprint.layout.filled})

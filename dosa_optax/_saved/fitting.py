@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from dosa_optax._core import noise
-from dosa_optax._core.numerics import newest_weight
+from dosa_optax._core.numerics import newest_weight, ratio
 from dosa_optax._layout.tensors import Tensor
 from dosa_optax._moments.anchors import Anchor, Arrays, LowRank
-from dosa_optax._moments.momentum import Momentum, Stored
+from dosa_optax._moments.momentum import Levels, Momentum, Stored
 from dosa_optax._moments.scalars import Hyperparameters
 from dosa_optax._moments.state import AnchorState, BlendState
 from dosa_optax._pool.candidates import Member
@@ -70,7 +70,15 @@ def anchor_holding(anchor: Anchor, v: jax.Array, salt: jax.Array) -> Arrays:
 
 @functools.partial(jax.jit, static_argnums=0)
 def momentum_holding(momentum: Momentum, values: jax.Array, salt: jax.Array) -> Stored:
-    return momentum.holding(values, _noise(salt))
+    """Zeros are elements that had none. They would shrink a line's scale, and so cut the rest."""
+    if not isinstance(momentum, Levels) or momentum.offset:
+        return momentum.holding(values, _noise(salt))
+    busy, packing = values != 0, momentum.packing(values.shape)
+    sums = (
+        jnp.sum(x, momentum.matrix.along, jnp.float32, keepdims=True) for x in (values**2, busy)
+    )
+    stored = momentum.holding(jnp.where(busy, values, jnp.sqrt(ratio(*sums))), _noise(salt))
+    return stored._replace(values=packing.pack(packing.unpack(stored.values) * busy))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -79,7 +87,7 @@ def sketch_of(sketcher: Sketcher, moment: str, known: Known, hyper: Hyperparamet
     return sketcher.encode(values, square=moment == "v")
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
 def with_tiles(
     tiling: Tiling, pages: Pages, pool: jax.Array, numbers: jax.Array, v: jax.Array
 ) -> jax.Array:

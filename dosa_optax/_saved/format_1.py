@@ -10,7 +10,7 @@ import numpy as np
 from dosa_optax._saved import fingerprints, parts
 from dosa_optax._saved.fingerprints import Given, Labels, Reading, first
 from dosa_optax._saved.geometry import Shape, Stripes
-from dosa_optax._saved.leaves import Reader, refuse
+from dosa_optax._saved.leaves import Reader, format_of, refuse
 from dosa_optax._saved.parts import Form
 from dosa_optax._saved.record import EXACT, NO_PAGE, Coded, Evidence, Paged, Saved, SavedTensor
 
@@ -19,7 +19,7 @@ _QUARTERS = 4
 _TIERS = "v", "int8", "bfloat16", "float32"
 _PINNED_PAGES = {"int8": 1, "bfloat16": 2, "float32": 4}
 # After the probes come three counters, three bounds and the flags, if any tensor was free.
-_AFTER_PROBES = 7
+_AFTER_PROBES = 0, 0, 0, 2, 2, 2, 1
 
 
 class _Model(fingerprints.Model):
@@ -84,7 +84,7 @@ def read(reader: Reader, given: Given) -> Saved:
         for rule in (None, *parts.RULES):
             if model.signed(header, "blend", rule):
                 # Its trial, like the pool's probes, sampled other coordinates than today's.
-                alpha = parts.read_alpha(reader, rule)
+                alpha = parts.read_alpha(reader, rule, saved)
                 return dataclasses.replace(saved, alpha=alpha and alpha._replace(trial=()))
         if model.signed(header, "sketch") or model.signed(header, "select"):
             continue
@@ -144,14 +144,14 @@ def _read_pool(
     age = reader.take("the pages' ages", len(pages), 2, dtype="int32")
     peak = reader.take("the pages' peaks", *model.counts, len(pages), dtype="float32")
     reader.take("the pages' energies", len(pages))
-    rest, capacity = reader.until_header(), words.shape[-2]
+    has_free, capacity = not format_of(reader.peek()), words.shape[-2]
+    probes, after = parts.read_evidence(reader, _AFTER_PROBES) if has_free else ((), ())
     parts.require_one_owner(pages[pages >= 0], capacity)
-    probes = rest[:-_AFTER_PROBES]
-    count = probes[0].shape[-1] if probes and probes[0].ndim else int(bool(rest))
+    count = probes[0].shape[-1] if probes and probes[0].ndim else int(has_free)
 
     def members(labels: Labels) -> list[tuple[int, object, tuple[int, int]]]:
         """The free tensors and then the pinned ones, each with its label and its pinned pages."""
-        return [(k, label, (0, 0)) for k, label in labels if rest] + [
+        return [(k, label, (0, 0)) for k, label in labels if has_free] + [
             (k, None, (4 * ("v" in t.pins), sum(_PINNED_PAGES.get(pin, 0) for pin in t.pins)))
             for k, t in model.sketchable.items()
             if t.pins
@@ -184,4 +184,4 @@ def _read_pool(
         start = own.stop
     if start != len(pages):
         refuse(fingerprints.OTHER_POOL)
-    saved.evidence = Evidence(tuple(rest[-_AFTER_PROBES:][:3])) if rest else None
+    saved.evidence = Evidence(after[:3])

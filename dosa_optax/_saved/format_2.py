@@ -4,13 +4,15 @@ import dataclasses
 import functools
 import itertools
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
 from dosa_optax._saved import fingerprints, parts
 from dosa_optax._saved.fingerprints import Given, Reading, first
 from dosa_optax._saved.geometry import Shape, Stripes, Tiles, in_own_axes, page_shape, tile_on
-from dosa_optax._saved.leaves import Reader, format_of, refuse
+from dosa_optax._saved.leaves import Reader, refuse
+from dosa_optax._saved.parts import Form, Formats
 from dosa_optax._saved.record import (
     BITS,
     EXACT,
@@ -28,7 +30,7 @@ _V, _MOMENTUM = 0, 1
 _TIERS = ("v16", 0, 2), ("v", 0, 4), ("int8", 1, 1), ("bfloat16", 1, 2), ("float32", 1, 4)
 _MOMENTA = None, *BITS, *FLOATS, *(f"rank{rank}" for rank in range(1, 65))
 # After the probes come three counters, three bounds, the flags and the probes' age.
-_AFTER_PROBES = 8
+_AFTER_PROBES = 0, 0, 0, 2, 2, 2, 1, 0
 _FEWEST_PROBES = 16
 
 
@@ -83,8 +85,15 @@ class _Model(fingerprints.Model):
     def anchor_names(self, anchor: str) -> dict[int, str]:
         return {k: "dense" if "v" in t.pins else anchor for k, t in self.compressed.items()}
 
-    def momentum_formats(self, momentum: str | None) -> dict[int, tuple[str, int]]:
-        """The name and the packed axis for each tensor that had any."""
+    def last_stages(self, header: np.ndarray) -> Iterator[tuple[str | None, Formats, str]]:
+        """The rule for `alpha`, the momentum and the `mu_dtype` that give this header, if any."""
+        for formats in map(self._formats, _MOMENTA):
+            spelt = [(k, *(x[:1] if parts.rank_in(x[0]) else x)) for k, x in formats.items()]
+            for rule, dtype in itertools.product((None, *parts.RULES), fingerprints.MU_DTYPES):
+                if self.signed(header, "blend", rule, dtype, spelt):
+                    yield rule, formats, dtype
+
+    def _formats(self, momentum: str | None) -> Formats:
         names = {
             k: next((pin for pin in t.pins if pin in (*BITS, *FLOATS)), None)
             if t.pins
@@ -129,31 +138,20 @@ def read(reader: Reader, given: Given) -> Saved:
     saved = Saved(tensors, count, not_finite, reader.take("the norm", dtype="float32"))
 
     # The middle stages may have been left out of a chain, or have held only their headers.
-    while not _read_last_stage(reader, header := reader.header(2), model, saved):
-        following = reader.peek()
+    while True:
+        header, following = reader.header(2), reader.peek()
         if model.signed(header, "sketch") or model.signed(header, "select"):
             continue
-        if following is not None and following.dtype.kind == "u" and not format_of(following):
+        if last := next(model.last_stages(header), None):
+            break
+        if following is not None and following.dtype.kind == "u":
             _read_pool(reader, header, model, given, saved)
         else:
             model.read_sketches(reader, header, given.sketch_seed, saved)
+    rule, formats, mu_dtype = last
+    saved.alpha = parts.read_alpha(reader, rule, saved)
+    parts.read_momenta(reader, forms, formats, mu_dtype, saved)
     return saved
-
-
-def _read_last_stage(reader: Reader, header: np.ndarray, model: _Model, saved: Saved) -> bool:
-    """Does nothing, and returns False, if this header is another stage's."""
-    for formats in map(model.momentum_formats, _MOMENTA):
-        spelt = [
-            [k, name, axis][: 3 - name.startswith("rank")] for k, (name, axis) in formats.items()
-        ]
-        for rule, dtype in itertools.product((None, *parts.RULES), fingerprints.MU_DTYPES):
-            if model.signed(header, "blend", rule, dtype, spelt):
-                saved.alpha, forms = parts.read_alpha(reader, rule), [t.form for t in model.tensors]
-                momenta = parts.read_momenta(reader, forms, formats, dtype)
-                for tensor, momentum in zip(saved.tensors, momenta, strict=True):
-                    tensor.momentum = momentum
-                return True
-    return False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -166,7 +164,7 @@ class _Holdings:
     """
 
     pool: np.ndarray
-    form: parts.Form
+    form: Form
     tiles: Tiles
     stripes: Stripes
     pages: np.ndarray
@@ -201,11 +199,8 @@ def _read_pool(
     # Only with the tier int8 are the planes bytes.
     has_peaks = pool.dtype.itemsize == 1
     peak = reader.take("the peaks", len(pages)) if has_peaks else np.zeros(len(pages))
-    rest = reader.until_header()
-    probes, after = rest[:-_AFTER_PROBES], rest[-_AFTER_PROBES:]
+    probes, after = parts.read_evidence(reader, _AFTER_PROBES)
     parts.require_one_owner(pages[pages > 0] - 1, len(pool))
-    if len(after) < _AFTER_PROBES:
-        refuse(fingerprints.OTHER_POOL)
     if not given.needs_v and not pages[:, _MOMENTUM].any():
         # The pool is dropped, so it does not matter which options it had.
         return
@@ -245,9 +240,6 @@ def _read_pool(
         refuse(fingerprints.OTHER_POOL)
 
     # The horizon's later arrays, and every tier's bounds but the first, were about momentum.
-    probes = [*(probes[:2] if score == "horizon" else probes), after[-1]]
-    bounds = (each[..., 0] for each in after[3:6])
-    verdicts = (*bounds, after[6]) if tiers[0][1] == _V else ()
-    saved.evidence = Evidence(
-        tuple(after[:3]), tuple(candidates), score, seed, verdicts, (*probes,)
-    )
+    probes = *(probes[:2] if score == "horizon" else probes), after[-1]
+    verdicts = (*(bound[:, 0] for bound in after[3:6]), after[6]) if tiers[0][1] == _V else ()
+    saved.evidence = Evidence(after[:3], tuple(candidates), score, seed, verdicts, probes)

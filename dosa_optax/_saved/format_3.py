@@ -19,7 +19,7 @@ Json = Any
 
 _TIERS = {"v16": "uint16", "v": "uint32"}
 # After the probes come their age, three counters, three bounds and the flags.
-_AFTER_PROBES = 8
+_AFTER_PROBES = 0, 0, 0, 0, 1, 1, 1, 1
 
 
 def read(reader: Reader, given: Given) -> Saved:
@@ -46,10 +46,8 @@ def read(reader: Reader, given: Given) -> Saved:
         refuse("its last stage is missing")
     named = _each(header["momentum"], compressed).items()
     formats = {k: (entry[0], entry[1] if entry[1:] else 0) for k, entry in named if entry}
-    momenta = parts.read_momenta(reader, forms, formats, header["mu"])
-    for tensor, momentum in zip(tensors, momenta, strict=True):
-        tensor.momentum = momentum
-    return dataclasses.replace(saved, alpha=parts.read_alpha(reader, header.get("alpha")))
+    parts.read_momenta(reader, forms, formats, header["mu"], saved)
+    return dataclasses.replace(saved, alpha=parts.read_alpha(reader, header.get("alpha"), saved))
 
 
 def _header(reader: Reader) -> Json:
@@ -127,9 +125,7 @@ def _read_pool(reader: Reader, header: Json, forms: dict[int, Form], saved: Save
     pool = reader.take("the pool", None, *shape, dtype=_TIERS[header["tier"]])
     pages, age = (reader.take("the ledger", total, dtype="int32") for _ in range(2))
     parts.require_one_owner(pages[pages > 0] - 1, len(pool))
-    rest = reader.until_header()
-    if len(rest) < _AFTER_PROBES:
-        refuse("its pool is damaged")
+    probes, (observed, *record) = parts.read_evidence(reader, _AFTER_PROBES)
 
     candidates, start = [], 0
     for index, (label, axes, cuts, extent) in members.items():
@@ -144,5 +140,5 @@ def _read_pool(reader: Reader, header: Json, forms: dict[int, Form], saved: Save
         layers = form.shape[0] if layered else 1
         candidates.append(Candidate(index, label, layers, form.order, tiles.count))
         start = own.stop
-    probes, counters, verdicts = (tuple(part) for part in (rest[:-7], rest[-7:-4], rest[-4:]))
+    counters, verdicts, probes = tuple(record[:3]), tuple(record[3:]), (*probes, observed)
     saved.evidence = Evidence(counters, tuple(candidates), score, seed, verdicts, probes)

@@ -18,7 +18,7 @@ from dosa_optax._weights.tensor import Packed
 # The fields of every format's named tuples, in an order that suits them all. A raw tree has them
 # as keys, in no particular order.
 _FIELDS = """header count finite not_finite alpha trial mu nu anchors factors factor norm rule
-    pool ledger probes record observed pages age written peak energy m v
+    pool ledger probes observed record pages age written peak energy m v
     recent_square oscillation one_back two_back remembered
     direction true_direction step previous previous_batches displacement grad anchor decoded
     gain series batches mean variance lag_covariance last deviations
@@ -41,7 +41,9 @@ def format_of(leaf: np.ndarray | None) -> int | None:
         return None
     if leaf.dtype == np.uint8:
         return 3 if leaf.tobytes().startswith(b'{"format":') else None
-    return int(leaf[0]) if len(leaf) in (2, 3) and leaf[0] == 4 - len(leaf) else None
+    # A pool's flags are bytes, and may look like a header.
+    version = {3: 1, 2: 2}.get(len(leaf)) if leaf.itemsize > 1 else None
+    return version if version and leaf[0] == version else None
 
 
 class Reader:
@@ -121,12 +123,13 @@ def _unboxed(path: Path) -> Path:
 def _in_field_order(entries: list[tuple[Path, Tree]], names: list[str]) -> list[Tree]:
     fields = {path[0]: leaf for path, leaf in entries if path}
     places = {name: place for place, name in enumerate(names)}
-    # Format 1 kept tuples, unless every tensor was exact.
-    is_format_1 = np.shape(fields.get("header")) == (3,)
-    by_name = not is_format_1 or ("finite" in fields and "anchors" not in fields)
+    version = format_of(np.asarray(fields.get("header")))
+    # Format 1 kept tuples, unless every tensor was exact. Format 2's pool ended in `observed`.
+    by_name = version != 1 or ("finite" in fields and "anchors" not in fields)
+    order = sorted(_FIELDS, key=lambda field: version == 2 and field == "observed")
 
     def place_of(key: str) -> int:
-        return int(key) if key.isdecimal() else _FIELDS.index(key) if key in _FIELDS else 0
+        return int(key) if key.isdecimal() else order.index(key) if key in order else 0
 
     def rank(entry: tuple[Path, Tree]) -> list[int]:
         path = entry[0]

@@ -37,7 +37,7 @@ def migrate(saved: Tree, optimizer: optax.GradientTransformation, params: Tree) 
         Like any pickle, those must come from someone you trust.
       optimizer: with the wrappers and schedules of the one that saved it. For a state of release
         0.1.0 or earlier, also with its `stacked`, `kernel_axes`, `pins`, specs and seeds.
-      params: the parameters, or `jax.ShapeDtypeStruct`s of them. The state is placed as they are.
+      params: as for `optimizer.init`, so often their shapes will do. The state lies as they do.
 
     Raises:
       ValueError: if `saved` does not fit `optimizer` and `params`, or would not be kept whole.

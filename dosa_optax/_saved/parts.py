@@ -7,10 +7,13 @@ import numpy as np
 
 from dosa_optax._saved.geometry import Axes, Shape, Stripes, in_own_axes, without
 from dosa_optax._saved.leaves import Reader, refuse
-from dosa_optax._saved.record import BITS, EXACT, FLOATS, Alpha, Arrays, Buckets, Coded
+from dosa_optax._saved.record import BITS, EXACT, FLOATS, Alpha, Arrays, Buckets, Coded, Saved
+
+# By index, the name and the packed axis of each compressed tensor's momentum, if it had any.
+Formats = dict[int, tuple[str, int]]
 
 RULES = "per_tensor", "global", "global_fixed_hash", "lcb"
-_TRIAL_PROBES, _TRIAL_VALUES = 64, 5
+_TRIAL_ARRAYS = 8
 _SHORTEST_LINE = 64
 
 
@@ -98,10 +101,8 @@ def read_anchors(reader: Reader, forms: list[Form], names: list[str]) -> list[Co
 
 
 def read_momenta(
-    reader: Reader, forms: list[Form], formats: dict[int, tuple[str, int]], mu_dtype: str
-) -> list[Coded | None]:
-    """`formats` has the name and the packed axis of each compressed tensor that had momentum."""
-
+    reader: Reader, forms: list[Form], formats: Formats, mu_dtype: str, saved: Saved
+) -> None:
     def layout(index: int, form: Form) -> list[tuple[Shape, str]]:
         if index in formats:
             return form.momentum_arrays(*formats[index])
@@ -118,7 +119,8 @@ def read_momenta(
     arrays = _firsts_then_rests(reader, forms, [layout(k, form) for k, form in enumerate(forms)])
     names = {k: EXACT for k, form in enumerate(forms) if form.is_exact}
     names |= {k: name for k, (name, _) in formats.items()}
-    return [Coded(names[k], each) if k in names else None for k, each in enumerate(arrays)]
+    for index, name in names.items():
+        saved.tensors[index].momentum = Coded(name, arrays[index])
 
 
 def _firsts_then_rests(
@@ -147,12 +149,23 @@ def read_buckets(reader: Reader, sketched: list[tuple[Form, Stripes]]) -> list[B
     return [buckets(place, *each) for place, each in enumerate(sketched)]
 
 
-def read_alpha(reader: Reader, rule: str | None) -> Alpha | None:
+def read_alpha(reader: Reader, rule: str | None, saved: Saved) -> Alpha | None:
     if rule is None:
         return None
-    values = reader.take("alpha", None, dtype="float32")
-    shapes = [*[(len(values), _TRIAL_PROBES)] * 3, (), *[(_TRIAL_VALUES,)] * 4] * (rule == "lcb")
-    return Alpha(rule, values, tuple(reader.take("the trial of alpha", *x) for x in shapes))
+    sketched = sum(tensor.buckets is not None for tensor in saved.tensors)
+    values = reader.take("alpha", sketched or None, dtype="float32")
+    count = _TRIAL_ARRAYS * (rule == "lcb")
+    trial = [reader.take("the trial of alpha", *np.shape(reader.peek())) for _ in range(count)]
+    return Alpha(rule, values, tuple(trial))
+
+
+def read_evidence(reader: Reader, ranks: tuple[int, ...]) -> tuple[Arrays, Arrays]:
+    """The rest of a pool's stage: its score's probes, and then arrays of these ranks."""
+    arrays = tuple(reader.until_header())
+    probes, after = arrays[: -len(ranks)], arrays[-len(ranks) :]
+    if tuple(array.ndim for array in after) != ranks:
+        refuse("its pool is damaged")
+    return probes, after
 
 
 def require_one_owner(pages: np.ndarray, capacity: int) -> None:

@@ -6,7 +6,7 @@ matrix's rows and which its columns, so no rule for choosing those is needed to 
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from dosa_optax._saved.geometry import Axes, Shape, Stripes
 Arrays = tuple[np.ndarray, ...]
 # True offers a tensor's tiles, "" each layer whole, and other strings name groups.
 Label = bool | str
+# The sketches' back end and seed.
+Hashes = tuple[Literal["scatter", "fold"], int]
 
 EXACT = "exact"
 NO_PAGE = -1
@@ -64,9 +66,12 @@ class SavedTensor:
     def has_momentum(self) -> bool:
         return bool(self.momentum or self.pooled_momentum)
 
+    def anchored_v(self) -> np.ndarray:
+        return np.broadcast_to(_decoded_anchor(*self.anchor), self.shape)
+
     def v(self) -> np.ndarray:
         """The best estimate for a compressed tensor: exact where it had a page."""
-        return _overlaid(np.broadcast_to(_decoded_anchor(*self.anchor), self.shape), self.pooled_v)
+        return _overlaid(self.anchored_v(), self.pooled_v)
 
     def mean_direction(self) -> np.ndarray:
         """A compressed tensor's momentum, which is 0 where it had none."""
@@ -111,13 +116,13 @@ class Alpha(NamedTuple):
 
 @dataclasses.dataclass
 class Saved:
-    """One optimizer. `hashes` are the sketches' back end and seed."""
+    """One optimizer."""
 
     tensors: list[SavedTensor]
     count: np.ndarray
     not_finite: np.ndarray
     norm: np.ndarray
-    hashes: tuple[str, int] | None = None
+    hashes: Hashes | None = None
     evidence: Evidence | None = None
     alpha: Alpha | None = None
 

@@ -4,12 +4,13 @@ import collections
 import dataclasses
 import glob
 import math
+from typing import NoReturn
 
 from dosa_optax._core.checks import rank_of
 from dosa_optax._core.sizes import ADAMW_BYTES
 from dosa_optax._core.trees import Tree, named_leaves
 from dosa_optax._layout.blueprint import total_bytes
-from dosa_optax._layout.tensors import MOMENTUM_PINS, Tensor
+from dosa_optax._layout.tensors import MOMENTUM_PINS, Layout, Tensor
 from dosa_optax._moments.momentum import FORMATS
 from dosa_optax._moments.state import AnchorBlueprint, BlendBlueprint, suits
 from dosa_optax._optimizer.budget import Blueprints
@@ -34,49 +35,60 @@ def asks_for_pool(blueprints: Blueprints) -> bool:
 
 def require_room(saved: Saved, blueprints: Blueprints, params: Tree) -> None:
     """Rounding to another format loses nothing in this sense, nor does a pool nobody asks for."""
-    first, sketches, pool, last = blueprints
-    _require_pins(saved, blueprints)
-    options, losses = dict(first.made_with), []
+    keeping = _keeping(saved, blueprints)
+    (first, sketches, pool, last), (now, sketches_now, pool_now, last_now) = keeping, blueprints
+    pairs = zip(first.layout.tensors, now.layout.tensors, strict=True)
+    repinned = [tensor.name for tensor, before in pairs if tensor.pins != before.pins]
+    pages, room = (each.pages if each else 0 for each in (pool, pool_now))
+    losses = {
+        f"its {first.anchor} anchors": first.anchor != now.anchor,
+        "its momentum": last.momentum != last_now.momentum,
+        "its sketches, which have other widths, moments or hashes": sketches != sketches_now,
+        f"exact `v` that needs {pages} pages, where the pool has {room}": pages > room,
+    }
+    lost = [f"moments of {repinned[0]!r}"] if repinned else [k for k, x in losses.items() if x]
+    if not lost:
+        return _require_candidates(saved, pool_now)
 
-    anchor = _keeping_anchor(saved, first)
-    if anchor != first.anchor:
-        losses.append(f"its {anchor} anchors")
-    momentum = _keeping_momentum(saved, first, last)
-    if momentum != last.momentum:
-        losses.append("its momentum")
-    elif options.get("momentum") == "auto":
-        # Should the budget have to grow, that is not to widen momentum.
-        momentum = _saved_momentum(saved, first)
-    wanted = _keeping_sketches(saved, first, sketches)
-    if wanted != sketches:
-        losses.append("its sketches, which have other widths, moments or hashes")
-    wanted_pool = _keeping_pool(saved, blueprints)
-    pages, room = (0 if each is None else each.pages for each in (wanted_pool, pool))
-    if pages > room:
-        losses.append(f"exact `v` that needs {pages} pages, where the pool has {room}")
-    if not losses:
-        return
-
-    advice = {"anchor": repr(anchor)} if anchor != first.anchor else {}
-    advice |= {"momentum": repr(momentum)} | (_sketch_advice(wanted, params) if wanted else {})
-    pool_bytes = _allowance(wanted_pool) if wanted_pool and pages else 0
+    options, pool_bytes = dict(now.made_with), _allowance(pool) if pool and pages else 0
+    if options.get("momentum") == "auto":
+        # A budget that has to grow is not to be spent on wider momentum.
+        last = dataclasses.replace(last, momentum=_saved_momentum(saved, first))
+    advice = {"momentum": repr(last.momentum)}
+    advice |= {"anchor": repr(first.anchor)} if first.anchor != now.anchor else {}
+    advice |= _pins_advice(first.layout) if repinned else {}
+    advice |= _sketch_advice(sketches, params) if sketches else {}
     if "budget" not in options:
         # The four stages, chained by hand, each have their own.
-        stages = {"sketch_moments": wanted and wanted.nbytes, "lcb_select": pool_bytes}
-        budgets = [f" Give {k} a budget of '{n}B' or more." for k, n in stages.items() if n]
-        _refuse(losses, advice, "".join(budgets))
-    rule = Rule(options["alpha"]) if wanted and options["alpha"] in RULES else None
-    rest = dataclasses.replace(first, anchor=anchor), wanted
-    rest += (dataclasses.replace(last, momentum=momentum, rule=rule),)
-    needed = pool_bytes + sum(each.nbytes for each in rest if each)
+        sizes = {"sketch_moments": sketches and sketches.nbytes, "lcb_select": pool_bytes}
+        budgets = (f" Give {stage} a budget of '{n}B' or more." for stage, n in sizes.items() if n)
+        _refuse(lost, advice, "".join(budgets))
+    needed = pool_bytes + sum(each.nbytes for each in (first, sketches, last) if each)
     if pool_bytes or options["budget"] != "None":
         size = max(needed, sum(each.nbytes for each in blueprints if each))
         advice = {"budget": f"'{size}B'"} | advice
-    is_adamw = needed >= ADAMW_BYTES * first.layout.parameters
-    _refuse(losses, {"budget": "'100%'"} if is_adamw else advice)
+    is_adamw = needed >= ADAMW_BYTES * first.layout.parameters or not first.layout.compressed
+    _refuse(lost, {"budget": "'100%'"} if is_adamw and options["pins"] == "False" else advice)
 
 
-def _refuse(losses: list[str], advice: Advice, more: str = "") -> None:
+def _keeping(saved: Saved, blueprints: Blueprints) -> Blueprints:
+    """The nearest optimizer that would lose nothing. Its pool has only the pages that it needs."""
+    first, sketches, _, last = blueprints
+    layout = _keeping_pins(saved, blueprints)
+    first, last = (
+        dataclasses.replace(first, layout=layout),
+        dataclasses.replace(last, layout=layout),
+    )
+    first = dataclasses.replace(first, anchor=_keeping_anchor(saved, first))
+    sketches = _keeping_sketches(saved, first, sketches)
+    # Without room for sketches, there was no rule either.
+    alpha = dict(first.made_with).get("alpha")
+    rule = Rule(alpha) if sketches and alpha in RULES else last.rule
+    last = dataclasses.replace(last, momentum=_keeping_momentum(saved, first, last), rule=rule)
+    return first, sketches, _keeping_pool(saved, blueprints, layout), last
+
+
+def _refuse(losses: list[str], advice: Advice, more: str = "") -> NoReturn:
     options = ", ".join(f"{name}={value}" for name, value in advice.items())
     raise ValueError(
         f"`optimizer` cannot hold all of `saved`: it would lose {'; and '.join(losses)}. To keep "
@@ -84,39 +96,45 @@ def _refuse(losses: list[str], advice: Advice, more: str = "") -> None:
     )
 
 
-def _require_pins(saved: Saved, blueprints: Blueprints) -> None:
-    first, _, pool, last = blueprints
+def _require_candidates(saved: Saved, pool: SelectBlueprint | None) -> None:
     members = {member.tensor.index for member in pool.candidates.members} if pool else set()
+    for tensor in pool.layout.unpinned if pool else ():
+        if saved.tensors[tensor.index].pooled_v and tensor.index not in members:
+            raise ValueError(
+                f"`saved` has an exact `v` for {tensor.name!r}, which is no candidate of "
+                "`optimizer`. Give it the saved one's `Promotion.candidates`. dosa.convert can "
+                "then move the state to others."
+            )
 
-    def keeping(tensor: Tensor, old: SavedTensor) -> tuple[str, ...]:
+
+def _keeping_pins(saved: Saved, blueprints: Blueprints) -> Layout:
+    first, _, _, last = blueprints
+
+    def repinned(tensor: Tensor, old: SavedTensor) -> Tensor:
         if tensor.why_exact:
-            return tensor.pins
+            return tensor
         if old.anchor.name == EXACT:
-            return ("exact",)
+            return dataclasses.replace(tensor, pins=("exact",), why_exact="pinned")
         loses_momentum = old.has_momentum and tensor.index not in last.momenta
         if old.anchor.name == "dense" and ("v" not in tensor.pins or loses_momentum):
-            name = old.momentum.name if old.momentum else None
-            return ("v", name) if name in MOMENTUM_PINS else ("v",)
+            name = old.momentum.name if old.momentum else ""
+            return dataclasses.replace(
+                tensor, pins=("v", name) if name in MOMENTUM_PINS else ("v",)
+            )
         loses_v = old.pooled_v and asks_for_pool(blueprints) and "v" not in tensor.pins
         loses = loses_momentum or loses_v or (old.buckets and "floor" in tensor.pins)
-        return () if loses else tensor.pins
+        return dataclasses.replace(tensor, pins=()) if loses else tensor
 
-    tensors, names = first.layout.filled, collections.defaultdict(list)
-    pins = {tensor: keeping(tensor, saved.tensors[tensor.index]) for tensor in tensors}
-    for tensor, kept in pins.items():
-        for pin in kept:
-            names[pin].append(glob.escape(tensor.name))
-    if changed := [tensor.name for tensor in tensors if pins[tensor] != tensor.pins]:
-        fields = ", ".join(f"{pin}={each}" for pin, each in names.items())
-        advice = {"pins": f"dosa.Pins({fields})"}
-        if "budget" in dict(first.made_with):
-            is_adamw = all(old.anchor.name == EXACT for old in saved.tensors)
-            advice = {"budget": "'100%'"} if is_adamw else advice | {"budget": "None"}
-        _refuse([f"moments of {changed[0]!r} that it does not keep for that tensor"], advice)
-    for tensor in first.layout.unpinned if pool else ():
-        if saved.tensors[tensor.index].pooled_v and tensor.index not in members:
-            advice = {"promotion": "dosa.Promotion(candidates='blocks')"}
-            _refuse([f"the exact `v` of {tensor.name!r}, which is no candidate"], advice)
+    tensors = tuple(map(repinned, first.layout.tensors, saved.tensors))
+    return dataclasses.replace(first.layout, tensors=tensors)
+
+
+def _pins_advice(layout: Layout) -> Advice:
+    patterns = collections.defaultdict(list)
+    for tensor in layout.tensors:
+        for pin in tensor.pins:
+            patterns[pin].append(glob.escape(tensor.name))
+    return {"pins": f"dosa.Pins({', '.join(f'{pin}={x}' for pin, x in patterns.items())})"}
 
 
 def _keeping_anchor(saved: Saved, first: AnchorBlueprint) -> str:
@@ -150,29 +168,29 @@ def _keeping_momentum(saved: Saved, first: AnchorBlueprint, last: BlendBlueprint
 def _keeping_sketches(
     saved: Saved, first: AnchorBlueprint, new: SketchBlueprint | None
 ) -> SketchBlueprint | None:
-    """Buckets cannot be kept by any option once their tensor lies in other stripes."""
+    """No option keeps a tensor's buckets once it lies in other stripes, so those are let go."""
     layout = first.layout
-    old = [(t, saved.tensors[t.index].buckets) for t in layout.sketchable]
-    kept = {t.index: buckets for t, buckets in old if buckets and lies_alike(buckets, t)}
-    if saved.hashes is None or not any(buckets for _, buckets in old) or (new and not kept):
-        return new
-    if new is None and dict(first.made_with).get("sketch", "None") == "None":
+    old = {t: buckets for t in layout.sketchable if (buckets := saved.tensors[t.index].buckets)}
+    if new is None and old and dict(first.made_with).get("sketch", "None") == "None":
         raise ValueError(
             "`saved` has sketches, and `optimizer` keeps none. Give it the `alpha`, the "
             "Promotion(directions='sketch') or the sketch_moments that the saved one had. "
             "dosa.convert can then drop them."
         )
+    old = {t: buckets for t, buckets in old.items() if new is None or lies_alike(buckets, t)}
+    hashes = saved.hashes if old else new and (new.backend, new.seed)
+    if hashes is None:
+        return None
 
     def width(tensor: Tensor) -> int:
-        if new and tensor.index not in kept:
-            return new.sketchers[tensor.index].width
-        buckets = saved.tensors[tensor.index].buckets
-        return min(buckets.width, tensor.striping.length) if buckets else 1
+        if tensor in old:
+            return min(old[tensor].width, tensor.striping.length)
+        return new.sketchers[tensor.index].width if new and tensor.index in new.sketchers else 1
 
-    has_m = any(x and "m" in x.moments for _, x in old) or (new and "m" in new.moments)
-    made_with = new.made_with if new else ()
-    shape = tuple(map(width, layout.sketchable)), "mv" if has_m else "v"
-    return SketchBlueprint(layout, *shape, *saved.hashes, made_with=made_with)  # type: ignore[arg-type]
+    sketched = [each.moments for each in (*old.values(), new) if each]
+    moments = "mv" if any("m" in each for each in sketched) else "v"
+    widths, made_with = tuple(map(width, layout.sketchable)), new.made_with if new else ()
+    return SketchBlueprint(layout, widths, moments, *hashes, made_with=made_with)
 
 
 def _sketch_advice(sketches: SketchBlueprint, params: Tree) -> Advice:
@@ -187,19 +205,17 @@ def _sketch_advice(sketches: SketchBlueprint, params: Tree) -> Advice:
     return {"sketch": f"dosa.Sketch({fields})", "widths": repr(widths[""])}
 
 
-def _keeping_pool(saved: Saved, blueprints: Blueprints) -> SelectBlueprint | None:
+def _keeping_pool(saved: Saved, blueprints: Blueprints, layout: Layout) -> SelectBlueprint | None:
     """The pool that is asked for, with a page for each tile that holds any saved `v`."""
     first, _, pool, _ = blueprints
-    if pool is None and asks_for_pool(blueprints):
-        # With every tensor for a candidate, this is at least as large as the one that had no room.
-        options = dict(first.made_with)
-        name, *fields = options["promotion"].split()
-        score, tier = (
-            OneStep(*fields) if name == "one_step" else Horizon(),
-            options["Promotion.tiers"],
-        )
-        promotion = Promotion(tiers=None if tier == "None" else (tier,), probes=1)
-        pool = design_pool(first.layout, None, 2**62, promotion, score)
+    if asks_for_pool(blueprints) and (pool is None or pool.layout != layout):
+        # With every tensor for a candidate, this is no smaller than the one that is asked for.
+        options = dict(first.made_with + (pool.made_with if pool else ()))
+        (name, *fields), tier = options["promotion"].split(), options["Promotion.tiers"]
+        probes = int(options["Promotion.probes"].replace("None", "1"))
+        promotion = Promotion(tiers=None if tier == "None" else (tier,), probes=probes)
+        score = OneStep(*fields) if name == "one_step" else Horizon()
+        pool = design_pool(layout, None, 2**62, promotion, score)
     if pool is None:
         return None
     held = (tile_ages(saved, member) != NO_PAGE for member in pool.candidates.members)
