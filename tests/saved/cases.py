@@ -6,7 +6,6 @@ import numpy as np
 import optax
 
 import dosa_optax as dosa
-from tests.support import abstract
 
 STEPS = 25
 SHAPES = {"rows": (48, 64), "stack": (2, 33, 40), "bias": (8,)}
@@ -45,7 +44,7 @@ class Case(NamedTuple):
 
     @property
     def params(self):
-        return self.as_model(abstract(self.shapes, self.dtype))
+        return self.as_model({name: np.zeros(x, self.dtype) for name, x in self.shapes.items()})
 
 
 def gradients(case):

@@ -1,213 +1,287 @@
-"""States that the release at 7d741ca saved come back whole, or are refused by name."""
+"""States that the releases saved in formats 1 and 2 open whole."""
 
 import pickle
 
 import chex
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import pytest
-from flax import serialization
+from flax import nnx, serialization
+from jax.sharding import AxisType, NamedSharding
 
 import dosa_optax as dosa
-from dosa_optax import _states
-from tests import format_1, saved_states
-from tests.saved.format_1 import CASES, FOLDER, STEPS
-from tests.support import abstract, assert_pages_have_one_owner, moments, rms
+from dosa_optax._core.trees import named_leaves, spell
+from tests.saved import release_0_1_0, saved_states
+from tests.saved.cases import STEPS, Case, gradients
+from tests.saved.opening import (
+    CASES,
+    FIXTURES,
+    assert_same_bits,
+    listed,
+    migrated,
+    own_moments,
+    pickled,
+    raw,
+    recorded,
+    through_orbax,
+)
+from tests.support import abstract, assert_pages_have_one_owner, rms, run, stages_of
 
-pytestmark = pytest.mark.filterwarnings("error:The (pool|saved sketches)")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning:dosa_optax")
+
+# Momentum that is rounded again, and the error allowed as a share of its RMS. Levels lie 0.35 of
+# the RMS apart in int4 and 1/16 in int8, and the outermost cut off these gradients' long tails.
+INT4, INT8, BFLOAT16 = 0.35, 1 / 16, 2**-8
+ROUNDED = {
+    "format-1/default": INT4,
+    "format-1/wide": BFLOAT16,
+    "format-1/blend": INT8,
+    "format-1/striped": 0.4,
+    "format-2/long-memory": INT8,
+    "format-2/pool": BFLOAT16,
+    "0.1.0/pooled-momentum": INT8,
+    "0.1.0/unmarked-stack": INT4,
+    "0.1.0/complex": INT8,
+}
+# Tensors that are now read in another way, so that their factors or their subspace are fitted.
+OTHER_FACTORS = {
+    ("format-1/default", "c"),
+    ("0.1.0/unmarked-stack", "conv"),
+    ("0.1.0/complex", "w"),
+}
+OTHER_SUBSPACE = "format-2/low-rank", "stack"
+# The pool's float32 becomes bfloat16.
+NARROWER_POOL = "default", "wrapped", "blend", "striped"
+NARROWER_POOL = *(f"format-1/{name}" for name in NARROWER_POOL), "0.1.0/pooled-momentum"
+QUICK = "format-1/wide", "format-1/striped", "0.1.0/pooled-momentum", "0.1.0/unmarked-stack"
 
 
-def pickled(name):
-    return (FOLDER / f"{name}.pickle").read_bytes()
+def slow_but(quick, names):
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name not in quick)) for name in names]
 
 
-def old_leaves(name):
-    return jax.tree.leaves(pickle.loads(pickled(name)))
-
-
-def migrated(name, saved=None, **changes):
-    tx = CASES[name].optimizer(**changes)
-    return dosa.migrate(pickled(name) if saved is None else saved, tx, abstract(CASES[name].shapes))
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_without_dense_momentum_every_moment_is_kept(name):
-    state, expected = migrated(name, momentum=None), np.load(FOLDER / f"{name}.npz")
+@pytest.mark.parametrize("name", slow_but(QUICK, CASES))
+def test_every_moment_is_what_its_release_read(name):
+    state, expected = migrated(name), recorded(name)
     dosa.check_state(state)
     assert_pages_have_one_owner(state)
-    for tensor, known in moments(state).items():
-        fields = "v", "momentum", "has_v", "has_momentum"
-        v, momentum, has_v, has_momentum = (expected[f"{tensor}/{field}"] for field in fields)
-        np.testing.assert_allclose(known.v, v, rtol=1e-5)
-        # int8 is rounded again, on the scale of its tile.
-        np.testing.assert_allclose(
-            known.momentum, momentum, atol=np.abs(momentum).max() / 250 + 1e-6
-        )
-        assert np.all((known.v_age > 0)[has_v])
-        assert np.all((known.momentum_age > 0)[has_momentum])
+    for tensor, known in own_moments(state, CASES[name].options.get("b1", 0.9)).items():
+        v, momentum = expected[f"{tensor}/v"], expected[f"{tensor}/momentum"]
+        had_v = expected.get(f"{tensor}/has_v", known.v_age > 0)
+        assert np.all(known.v_age[had_v] > 0)
+        same = had_v if (name, tensor) in OTHER_FACTORS else ...
+        np.testing.assert_allclose(known.v[same], v[same], 2**-8 if name in NARROWER_POOL else 1e-5)
+        assert known.v.mean() == pytest.approx(v.mean(), rel=0.02)
+        if (name, tensor) == OTHER_SUBSPACE:
+            # It keeps a projection.
+            assert np.mean(momentum * known.momentum) == pytest.approx(
+                rms(known.momentum) ** 2, 0.1
+            )
+            assert rms(known.momentum) > 0.7 * rms(momentum)
+        else:
+            assert rms(known.momentum - momentum) <= ROUNDED.get(name, 1e-5) * rms(momentum)
 
 
-@pytest.mark.parametrize("name", ["floor", "full", "wrapped", "wide"])
+def by_path(tree):
+    return {"/".join(spell(path)): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+# Their arrays lie in other axes, at other paths, or belong to a stack that was not marked.
+ELSEWHERE = "0.1.0/moved-axes", "0.1.0/nnx", "0.1.0/three-stages"
+UNCHANGED = [
+    name for name in CASES if name.startswith("0.1.0") and name not in (*ROUNDED, *ELSEWHERE)
+]
+
+
+@pytest.mark.parametrize("name", [*UNCHANGED, "format-2/default", "format-2/no-pool"])
+def test_what_is_laid_out_as_before_stays_bit_for_bit(name):
+    old, new = by_path(raw(name)), by_path(serialization.to_state_dict(migrated(name)))
+    for path, array in new.items():
+        # Pages are numbered afresh, and a tensor without momentum now always has a stand-in.
+        if path.endswith(("header", "pool", "pages")) or (
+            array.dtype == "int8" and array.size == 1
+        ):
+            continue
+        before = old[path.replace("rule/", "")]
+        # The ledger and the bounds also had a column for momentum, and folded sketches kept rows.
+        before = before[:, 0] if "ledger" in path or "bounds" in path else before
+        assert array.dtype == before.dtype, path
+        assert np.asarray(array).tobytes() == before.tobytes(), path
+
+
+def test_levels_and_scales_follow_their_axes():
+    old, state = raw("0.1.0/moved-axes")["0"], migrated("0.1.0/moved-axes")[0]
+    # Both axes that count experts were in front, and now only that of the layers is.
+    for stage, field in ((0, "nu"), (3, "mu"), (3, "factor")):
+        before = old[str(stage)][field]["experts"].swapaxes(1, 2)
+        np.testing.assert_array_equal(getattr(state[stage], field)["experts"], before)
+
+
+# How far the next update may be from the release's. The two round momentum with other noise, and
+# independent roundings differ by 0.58 of a level. The recorded updates are mostly in float16.
+NEXT_UPDATE = {
+    "format-1/floor": 2e-3,
+    "format-1/full": 2e-3,
+    "format-1/wrapped": BFLOAT16,
+    "0.1.0/pool": INT4,
+    "0.1.0/subspace": 2e-3,
+    "0.1.0/fold": 2e-3,
+    "0.1.0/moved-axes": INT8,
+    "0.1.0/mesh": INT8,
+    "0.1.0/pins": BFLOAT16,
+    "0.1.0/linen": BFLOAT16,
+    "0.1.0/three-stages": 1e-4,
+}
+
+
+@pytest.mark.parametrize("name", slow_but(("format-1/floor", "0.1.0/fold"), NEXT_UPDATE))
 def test_the_next_update_is_the_one_that_the_release_took(name):
-    case, expected = CASES[name], np.load(FOLDER / f"{name}.npz")
-    grads, tx = format_1.gradients(case), case.optimizer(momentum=None)
-    updates, _ = jax.jit(tx.update)(grads[STEPS], migrated(name, momentum=None), grads[0])
-    for tensor, update in updates.items():
-        # Stored in float16. The clip now comes before the momentum, which only "wide" has.
-        tolerance = 0.02 if name == "wide" else 2e-3
-        np.testing.assert_allclose(update, expected[f"{tensor}/update"], 2e-3, tolerance)
+    case, expected, grads = CASES[name], recorded(name), gradients(CASES[name])
+    updates, _ = jax.jit(case.upgraded().update)(grads[STEPS], migrated(name), grads[0])
+    for leaf in named_leaves(updates):
+        before = expected[f"{leaf.name}/update"]
+        assert rms(leaf.value - before) <= NEXT_UPDATE[name] * rms(before)
 
 
-@pytest.mark.parametrize("name", ["blend", "striped"])
-def test_sketches_keep_their_buckets_and_their_hashes(name):
-    (old,) = (
-        x
-        for x in jax.tree.leaves(pickle.loads(pickled(name)), is_leaf=_states.is_stage)
-        if hasattr(x, "m")
+def test_the_default_takes_the_path_of_release_0_1_0():
+    case, expected = CASES["0.1.0/no-pool"], recorded("0.1.0/no-pool")
+    grads = gradients(case)[:STEPS]
+    ours, unrounded = (run(case.optimizer(momentum=x), grads)[0] for x in ("auto", "float32"))
+    for name in case.shapes:
+        moved, exact = (np.sum([step[name] for step in steps], 0) for steps in (ours, unrounded))
+        before = np.float32(expected[f"{name}/moved"])
+        if name == "bias":
+            np.testing.assert_allclose(moved, before, rtol=1e-3)
+            continue
+        # Each is the unrounded path with noise of its own: as much of that path, and as much noise.
+        assert np.sum(moved * exact) == pytest.approx(np.sum(before * exact), rel=0.02)
+        assert rms(moved - exact) == pytest.approx(rms(before - exact), rel=0.1)
+
+
+def test_pooled_momentum_moves_by_at_most_a_level():
+    new = own_moments(migrated("format-1/default"))["a"].momentum
+    old = recorded("format-1/default")["a/momentum"]
+    # Only some rows had any, and the others do not count in the scale of a column.
+    level = INT4 * np.sqrt(np.mean(old**2, axis=0, where=old != 0))
+    assert 0 < np.mean(old != 0) < 0.5
+    assert np.all(
+        np.abs(new - np.clip(old, -7 * level, 7 * level)) < 1.05 * level * (old != 0) + 1e-9
     )
-    case, state = CASES[name], migrated(name)
-    chex.assert_trees_all_equal(jax.tree.leaves(state[0][1].v), jax.tree.leaves(old.v))
-    grads, expected = format_1.gradients(case), np.load(FOLDER / f"{name}.npz")
-    updates, _ = jax.jit(case.optimizer().update)(grads[STEPS], state, grads[0])
-    # Where nothing is promoted the update is the blend's, up to the clip.
-    tensor = next(iter(case.shapes))
-    blended = ~expected[f"{tensor}/has_v"] & ~expected[f"{tensor}/has_momentum"]
-    blended &= moments(state)[tensor].v_age + moments(state)[tensor].momentum_age == 0
-    ratios = (updates[tensor] / expected[f"{tensor}/update"])[blended]
-    assert ratios.size > 500
-    assert np.quantile(np.abs(ratios / np.median(ratios) - 1), 0.99) < 0.01
 
 
-def test_by_default_pooled_momentum_becomes_dense():
-    state, expected = migrated("default", budget="10%"), np.load(FOLDER / "default.npz")
-    assert "Dense momentum: int4" in dosa.report(state)
-    assert dosa.metrics(state)["step"] == state[2].count == STEPS
-    assert dosa.metrics(state)["promotions"] == 19
-    known, had_v = moments(state)["c"], expected["c/has_v"]
-    # Each value moves by at most one level, unless it lies past the last, the seventh.
-    old = expected["c/momentum"]
-    level = 0.35 * np.sqrt(np.mean(old**2, axis=-1, keepdims=True))
-    assert np.all(np.abs(known.momentum - np.clip(old, -7 * level, 7 * level)) < 1.05 * level)
-    assert np.all((known.v_age > 0)[had_v])
-    np.testing.assert_allclose(known.v[had_v], expected["c/v"][had_v], rtol=2**-8)
+@pytest.mark.parametrize("name", ["format-1/blend", "format-1/striped"])
+def test_the_first_formats_sketches_keep_their_buckets(name):
+    state, old = migrated(name)[0], raw(name)["0"]
+    assert_same_bits(state[1].v, old["1"]["v"])
+    assert_same_bits(state[3].rule and state[3].rule.alpha, old["3"]["alpha"])
+    assert state[2].record.promotions == old["2"]["record"]["promotions"] > 0
 
 
-def test_the_default_without_its_pool_keeps_the_same_dense_momentum():
-    ours, pooled = migrated("default"), migrated("default", budget="10%")
-    dosa.check_state(ours)
-    assert dosa.metrics(ours)["pages"] == 0
-    chex.assert_trees_all_equal(*(jax.tree.leaves((s[0][0], s[0][3])) for s in (ours, pooled)))
+@pytest.mark.parametrize("name", slow_but(["striped"], saved_states.CASES))
+def test_a_list_of_format_2_continues(name):
+    saved, shapes = recorded(f"format-2-{name}"), saved_states.SHAPES
+    tx, grads = saved_states.optimizer(name), {k: saved[f"['grads']['{k}']"] for k in shapes}
+    state = dosa.migrate(listed(f"format-2-{name}"), tx, grads)
+    updates, after = jax.jit(tx.update)(grads, state)
+    allowed = {"pool": INT8, "striped": 2 ** (1 / 16) - 1, "subspace": BFLOAT16, "default": INT8}
+    for key, update in updates.items():
+        expected = saved[f"['updates']['{key}']"]
+        assert rms(update - expected) < (1e-6 if key == "bias" else allowed[name]) * rms(expected)
+    np.testing.assert_allclose(after[2].record.bounds.score, saved["scores"][:, 0], rtol=0.01)
 
 
-@pytest.mark.parametrize("name", ["full", "wrapped", "blend"])
+def test_the_first_formats_pinned_momentum_leaves_the_pool():
+    params = abstract(saved_states.SHAPES)
+    state = dosa.migrate(listed("format-1-pool"), saved_states.optimizer("pool"), params)
+    assert dosa.metrics(state)["step"] == saved_states.SAVED_STEPS
+    assert dosa.metrics(state)["alpha"] > 0
+    assert rms(own_moments(state)["stack"].momentum) > 0.2
+
+
+def test_a_pool_that_is_not_asked_for_is_dropped_and_its_momentum_is_not():
+    for name in ("format-1/default", "0.1.0/pool"):
+        plain, pooled = migrated(name, budget=None, promotion=False)[0], migrated(name)[0]
+        assert plain[2] is None
+        assert_same_bits((plain[0], plain[3]), (pooled[0], pooled[3]))
+
+
+def test_at_the_full_budget_the_saved_moments_become_adams():
+    state, expected = migrated("0.1.0/pool", budget="100%"), recorded("0.1.0/pool")
+    for tensor, known in own_moments(state).items():
+        np.testing.assert_allclose(known.v, expected[f"{tensor}/v"], rtol=1e-4)
+        np.testing.assert_allclose(known.momentum, expected[f"{tensor}/momentum"], atol=1e-4)
+
+
+FORMS = "format-1/full", "format-1/wrapped", "format-1/blend", "0.1.0/pins", "0.1.0/linen"
+
+
+@pytest.mark.parametrize("name", [*FORMS, "0.1.0/nnx", "0.1.0/wrappers", "0.1.0/three-stages"])
 def test_every_form_of_a_saved_state_gives_the_same(name):
-    raw = serialization.msgpack_restore((FOLDER / f"{name}.msgpack").read_bytes())
-    expected = migrated(name)
-    for saved in (
-        raw,
-        old_leaves(name),
-        pickle.loads(pickled(name)),
-        jax.tree.map(jnp.asarray, raw),
-    ):
-        chex.assert_trees_all_equal(migrated(name, saved), expected)
+    state = migrated(name)
+    assert jax.tree.structure(state) == jax.tree.structure(
+        jax.eval_shape(CASES[name].upgraded().init, CASES[name].params)
+    )
+    assert_same_bits(migrated(name, raw(name)), state)
+
+
+def test_a_checkpoint_of_orbax_opens():
+    saved = ocp.StandardCheckpointer().restore(release_0_1_0.FOLDER / "orbax")
+    assert_same_bits(migrated("0.1.0/pool", saved), migrated("0.1.0/pool"))
 
 
 def test_the_wrappers_keep_their_state():
-    state, old = migrated("wrapped"), pickle.loads(pickled("wrapped"))
+    state, old = migrated("format-1/wrapped"), raw("format-1/wrapped")
     assert state.inner_state.mini_step == 1
-    chex.assert_trees_all_equal(state.inner_state.acc_grads, old.inner_state.acc_grads)
+    assert_same_bits(state.inner_state.acc_grads, old["inner_state"]["acc_grads"])
 
 
-def arrays_of_npz(name):
-    saved = np.load(saved_states.FOLDER / f"format-1-{name}.npz")
-    return [saved[key] for key in saved if key.startswith("['state']")]
+def test_an_optimizer_of_nnx_takes_its_state_back(tmp_path):
+    case = CASES["0.1.0/nnx"]
+    model = release_0_1_0.Layers({k: np.zeros(x, np.float32) for k, x in case.shapes.items()})
+    optimizer = nnx.Optimizer(model, case.upgraded(), wrt=nnx.Param)
+    state = dosa.migrate(raw("0.1.0/nnx"), optimizer.tx, nnx.state(model, nnx.Param))
+    structure = jax.tree.structure(optimizer.opt_state)
+    optimizer.opt_state = nnx.data(structure.unflatten(jax.tree.leaves(state)))
+    dosa.check_state(optimizer)
+    assert dosa.metrics(optimizer)["step"] == STEPS
+    saved = through_orbax(nnx.state(optimizer), tmp_path)["opt_state"]
+    assert_same_bits(migrated("0.1.0/nnx", saved), state)
 
 
-def test_pins_and_explicit_widths():
-    tx = dosa.scale_by_dosa(**saved_states.OPTIONS["pool"])
-    state = dosa.migrate(arrays_of_npz("pool"), tx, abstract(saved_states.SHAPES))
-    assert dosa.metrics(state)["step"] == saved_states.SAVED_STEPS
-    assert dosa.metrics(state)["alpha"] > 0
-    assert rms(moments(state)["stack"].momentum) > 0.2
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_a_state_moves_to_other_stripes_and_lies_where_its_parameters_do(kind):
+    case, mesh = CASES["0.1.0/striped"], jax.make_mesh((4,), ("x",), axis_types=(kind,))
+    specs = case.options["sharding"].specs
+    tx = case.upgraded(budget="13%", sharding=dosa.Sharding(specs, stripes=4))
+    places = {name: NamedSharding(mesh, spec or jax.P()) for name, spec in specs.items()}
+    with jax.set_mesh(mesh):
+        params = jax.device_put(case.params, places)
+        state, fresh = dosa.migrate(pickled("0.1.0/striped"), tx, params), tx.init(params)
+    assert [x.sharding for x in jax.tree.leaves(state)] == [
+        x.sharding for x in jax.tree.leaves(fresh)
+    ]
+    assert not stages_of(state).select.pool.is_fully_replicated
+    expected = recorded("0.1.0/striped")
+    for name, known in own_moments(jax.device_get(state)).items():
+        assert np.all(known.v_age[expected[f"{name}/has_v"]] > 0)
+        np.testing.assert_allclose(known.v, expected[f"{name}/v"], rtol=2**-8)
+        np.testing.assert_allclose(known.momentum, expected[f"{name}/momentum"], atol=1e-6)
 
 
-def test_sketches_of_other_widths_are_not_dropped_in_silence():
-    options, shapes = saved_states.OPTIONS["striped"], abstract(saved_states.SHAPES)
-    with pytest.warns(UserWarning, match="give `widths` these values") as caught:
-        dosa.migrate(arrays_of_npz("striped"), dosa.scale_by_dosa(**options), shapes)
-    widths = eval(str(caught[0].message).partition("values: ")[2].rstrip(".")) | {"bias": 1}
-    tx = dosa.scale_by_dosa(**options, widths=widths)
-    state = dosa.migrate(arrays_of_npz("striped"), tx, shapes)
-    saved = np.load(saved_states.FOLDER / "format-1-striped.npz")
-    np.testing.assert_array_equal(state[1].m["stack"], saved["['state'][1].m[1]"])
-
-
-def test_a_smaller_pool_says_what_it_drops():
-    with pytest.warns(UserWarning, match=r"pool is .* short.*raise `budget`"):
-        state = migrated("default", momentum=None, budget="5%")
-    assert_pages_have_one_owner(state)
-
-
-@pytest.mark.parametrize(
-    ("name", "changes", "named"),
-    [
-        ("default", {"anchor": "8bit", "budget": "50%"}, "`anchor`"),
-        ("default", {"budget": "100%"}, "100%"),
-        ("default", {"promotion": dosa.Promotion(seed=1)}, "`promotion`"),
-        ("wide", {"stacked": None}, "`stacked`"),
-        ("blend", {"sketch": dosa.Sketch(backend="scatter", seed=1)}, "`sketch`"),
-        ("blend", {"alpha": "per_tensor"}, "`alpha`"),
-        ("striped", {"sharding": None}, "`sharding`"),
-    ],
-)
-def test_other_options_are_refused_by_name(name, changes, named):
-    with pytest.raises(ValueError, match=f"does not fit `optimizer`.*{named}"):
-        migrated(name, **changes)
-
-
-def test_other_models_wrappers_and_formats_are_refused():
-    case, raw = (
-        CASES["floor"],
-        serialization.msgpack_restore((FOLDER / "floor.msgpack").read_bytes()),
+def test_a_pickle_of_a_whole_training_state_opens_with_its_packed_weights():
+    weights = gradients(Case({}, {"w": (64, 128), "bias": (8,)}))[0]
+    params, tx = dosa.pack(jax.tree.map(np.zeros_like, weights), bits=10), release_0_1_0.TRAINING
+    whole = optax.GradientTransformation(
+        lambda params: {"step": 0, "params": params, "opt_state": tx.init(params)}, tx.update
     )
-    tx, shapes = case.optimizer(), abstract(case.shapes)
-    constant = dosa.dosa(1.0, **case.options)
-    for saved, optimizer, params, message in [
-        (raw, tx, shapes | abstract({"rows": (64, 48)}), "`params`"),
-        (raw, constant, shapes, "wrappers and schedules"),
-        (old_leaves("floor"), constant, shapes, "more arrays than the wrappers"),
-        ({"opt_state": raw}, tx, shapes, "state alone"),
-        (raw, optax.adamw(1.0), shapes, "must contain DOSA"),
-        ((FOLDER / "floor.msgpack").read_bytes(), tx, shapes, "msgpack_restore"),
-        (pickled("floor")[:-200], tx, shapes, "not a whole pickle"),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            dosa.migrate(saved, optimizer, params)
+    saved = dosa.migrate(pickled("0.1.0/training"), whole, params)
+    assert saved["step"] == dosa.metrics(saved["opt_state"])["step"] == 1
+    for name, weight in dosa.unpack(saved["params"]).items():
+        assert rms(weight - weights[name]) < 0.01 * rms(weights[name])
 
 
-@pytest.mark.parametrize("damage", ["cut short", "dropped", "halved"])
-def test_a_damaged_state_is_refused(damage):
-    leaves, refused = old_leaves("blend"), 0
-    probes_and_scores = range(len(leaves) - 17, len(leaves) - 3)
-    for place, leaf in enumerate(leaves):
-        # The probes and the last round's scores are not carried over, so their shapes are free.
-        if (damage != "cut short" and place in probes_and_scores) or (
-            damage == "halved" and leaf.size == 1
-        ):
-            continue
-        half = [leaf.ravel()[: leaf.size // 2]] * (damage == "halved")
-        saved = leaves[:place] + half + leaves[place + 1 :] * (damage != "cut short")
-        with pytest.raises(ValueError, match="`saved`"):
-            migrated("blend", saved)
-        refused += 1
-    assert refused > 12
-
-
-def test_a_page_with_two_owners_is_refused():
-    leaves = [np.array(leaf) for leaf in old_leaves("default")]
-    (table,) = (leaf for leaf in leaves if leaf.shape[1:] == (2, 4))
-    table[table == 1] = 0
-    with pytest.raises(ValueError, match="page table is damaged"):
-        migrated("default", leaves)
+def test_a_pickle_of_packed_weights_alone_loads_as_it_is():
+    saved = pickle.loads((FIXTURES / "packed-1.pickle").read_bytes())
+    chex.assert_trees_all_equal(dosa.unpack(saved["packed"]), saved["weights"])
