@@ -133,6 +133,10 @@ def fused_attention_works(
             return True
         cause = "its gradients are wrong"
     except (RuntimeError, ValueError, NotImplementedError) as error:
-        cause = str(error).partition("\n")[0]
-    print(f"Going on without cuDNN's attention, which failed here: {cause}")
+        cause = str(error)
+    give_up_fused_attention(cause)
     return False
+
+
+def give_up_fused_attention(cause: str) -> None:
+    print("Going on without cuDNN's attention, which failed here:", cause.partition("\n")[0])

@@ -106,7 +106,14 @@ def choose(trainers: list[Trainer], limit: int, measure: Callable[[Trainer], Pea
         index = next(fitting, last if best > last else best)
         if index in peaks:
             break
-        peaks[index] = measure(trainers[index])
+        try:
+            peaks[index] = measure(trainers[index])
+        except jax.errors.JaxRuntimeError as error:
+            # Some compilers refuse a program that is too large, and give no figure.
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            held_bytes = sum(estimate(index)[:2])
+            peaks[index] = estimate(index)._replace(work=int(1.1 * max(limit - held_bytes, 0)) + 1)
         ratio = peaks[index].work / estimated_work(trainers[index])
         best = index if peaks[index].total <= limit else best
     if best > last:

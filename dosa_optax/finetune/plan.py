@@ -89,7 +89,14 @@ def make(
         trainers = [each for each in trainers if each.microbatches >= record.microbatches]
     trainer, memory = trainers[0], []
     if will_step:
-        trainer, peak, reason = fit.choose(trainers, limit, fit.compiled_peak)
+        try:
+            trainer, peak, reason = fit.choose(trainers, limit, fit.compiled_peak)
+        except jax.errors.JaxRuntimeError as error:
+            if not is_fused:
+                raise
+            devices.give_up_fused_attention(str(error))
+            options = dataclasses.replace(options, fused_attention=False)
+            return make(options, config, data, record, mesh, limit)
         memory = [
             f"Memory: {fit.describe(trainer)}. A step takes {peak} of the "
             f"{fit.size(limit)} that can be had. {reason}".strip()

@@ -40,12 +40,15 @@ def choose(monkeypatch):
         rows, parts = trainer.batch_shape[0], trainer.microbatches
         return int(GIB * (1 + rows / parts + (parts > 1) + 15 * trainer.holds_gradients))
 
-    def choose(gib, error=1.0, record=None, **given):
+    def choose(gib, error=1.0, record=None, fails=lambda trainer, peak: None, **given):
         peaks = {}
 
         def measure(trainer):
             held = map(fit._on_a_device, trainer.shapes)
-            return peaks.setdefault(trainer, fit.Peak(*held, int(error * work(trainer))))
+            peak = fit.Peak(*held, int(error * work(trainer)))
+            if cause := fails(trainer, peak):
+                raise jax.errors.JaxRuntimeError(cause)
+            return peaks.setdefault(trainer, peak)
 
         monkeypatch.setattr(fit, "compiled_peak", measure)
         mesh, options = devices.mesh_of(jax.devices()[:1]), Options(chats=("a",), **given)
@@ -82,6 +85,17 @@ def test_the_least_harmful_settings_that_fit_are_taken(choose, gib, expected):
 def test_three_compiles_find_a_fit_although_the_estimate_is_off(choose, error):
     for gib in np.linspace(12, 30, 10):
         choose(gib, error)
+
+
+def test_it_goes_on_when_the_compiler_refuses_a_size_or_the_fused_kernel(choose, monkeypatch):
+    def too_large(trainer, peak):
+        return peak.total > 25 * GIB and "RESOURCE_EXHAUSTED"
+
+    assert choose(25, 1.3, fails=too_large) == choose(25, 1.3) == (8, 4, 16, "int4")
+    monkeypatch.setattr(devices, "fused_attention_works", lambda *_: True)
+    assert choose(25, fails=lambda x, _: x.model.fused_attention and "no engine") == choose(25)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="another fault"):
+        choose(25, fails=lambda *_: "another fault")
 
 
 def test_named_options_are_obeyed_and_a_resumed_run_keeps_its_microbatches(choose):

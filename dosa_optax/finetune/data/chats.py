@@ -80,8 +80,8 @@ def _chat(rest: Json, origin: str, ignored: Collection[str]) -> Chat:
     given = enumerate(prompt + turns, 1)
     messages = [_message(each, f"{origin}: message {k}", ignored) for k, each in given]
     weights = [message.pop("weight") for message in messages]
-    if "system" in rest:
-        system = _message({"role": "system", "content": rest.pop("system")}, origin, ())
+    if key := _first(rest, ("system", "system_prompt")):
+        system = _message({"role": "system", "content": rest.pop(key)}, origin, ())
         del system["weight"]
         if messages[:1] != [system]:
             messages, weights, prompt = [system, *messages], [False, *weights], [system, *prompt]

@@ -61,7 +61,7 @@ def test_a_system_column_and_an_input_reach_the_prompt(show):
     records = [
         {"system": "S", "prompt": "a\n\nb", "completion": "c"},
         {"system": "S", "instruction": "a", "input": "b", "output": "c"},
-        {"system": "S", "instruction": "a", "context": "b", "response": "c"},
+        {"system_prompt": "S", "instruction": "a", "context": "b", "response": "c"},
         {"system": "S"} | chat("a\n\nb", "c"),
         {"system": "S"} | chat("a\n\nb", "c", system="S"),
     ]
