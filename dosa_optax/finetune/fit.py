@@ -154,8 +154,8 @@ def estimated_work(trainer: Trainer) -> int:
     at_once, sums = tokens // trainer.microbatches, trainer.microbatches > 1
     device = trainer.mesh.devices[0]
     widens = number == 2 and (device.platform == "cpu" or devices.lacks_bfloat16(device))
-    # A gradient, its float32 sum, the unpacked weights, and their float32 copy.
-    copies = 1 + sums + bool(options.packed_bits) + widens
+    # A gradient; its float32 sum or the unpacked weights; and a float32 copy for the products.
+    copies = 1 + (2 if sums else bool(options.packed_bits)) + widens
 
     saved = model.depth * model.width * number * tokens - _offloaded(trainer) // trainer.mesh.size
     scores = 2 * length if model.fused_attention else 12 * model.heads * attention.QUERY_BLOCK

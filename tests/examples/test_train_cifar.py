@@ -65,6 +65,7 @@ def test_the_real_archive_has_a_checksum():
     assert train_cifar.cifar_builder().url_infos[train_cifar.ARCHIVE_URL].checksum
 
 
+@pytest.mark.slow
 def test_training_on_arrays_separates_the_classes(tmp_path, monkeypatch):
     # One stage, because all four take long to compile.
     monkeypatch.setattr(train_cifar, "ResNet18", functools.partial(ResNet18, stage_strides=(2,)))

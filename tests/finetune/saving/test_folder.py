@@ -169,6 +169,7 @@ def test_a_last_step_that_diverges_fails_and_its_advice_works(
     assert "from step 8 of 12" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_rate_that_diverges_at_once_can_be_lowered_in_the_same_folder(finetune):
     with pytest.raises(InputError, match=r"diverged.*lower rate"):
         finetune(learning_rate=1e30)
@@ -176,6 +177,7 @@ def test_a_rate_that_diverges_at_once_can_be_lowered_in_the_same_folder(finetune
     assert results["heldout"]["loss"] < results["heldout_before"]["loss"] / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("place", "saved"), [("12/optimizer", "8"), ("export/model", "12")])
 def test_a_full_disk_spoils_nothing(finetune, options, monkeypatch, tmp_path, place, saved):
     write = streaming.write

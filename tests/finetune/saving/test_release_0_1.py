@@ -31,7 +31,8 @@ def resume(tmp_path, monkeypatch):
     return resume
 
 
-@pytest.mark.parametrize("name", ["default", pytest.param("packed", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FACTS)
 def test_weights_state_and_step_are_whole_and_the_run_goes_on(resume, monkeypatch, name):
     restore, found = release_0_1.restore, {}
 
