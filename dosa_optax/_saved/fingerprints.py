@@ -20,7 +20,7 @@ from dosa_optax._saved import parts
 from dosa_optax._saved.geometry import Axes, Shape, Stripes
 from dosa_optax._saved.leaves import Reader, refuse
 from dosa_optax._saved.parts import Form
-from dosa_optax._saved.record import Label, Saved
+from dosa_optax._saved.record import Hashes, Label, Saved
 
 T = TypeVar("T")
 MeshAxes = tuple[str, ...]
@@ -136,7 +136,7 @@ class Model:
         sketched = [(tensor.form, self.stripes_of(tensor)) for tensor in self.sketchable.values()]
         buckets = parts.read_buckets(reader, sketched)
         widths, moments = [each.width for each in buckets], "".join(buckets[0].moments)
-        hashes = itertools.product(("fold", "scatter"), (seed, 0))
+        hashes: list[Hashes] = [("fold", seed), ("scatter", seed), ("fold", 0), ("scatter", 0)]
         saved.hashes = first(
             (each for each in hashes if self.signed(header, "sketch", widths, moments, *each)),
             "its sketches are damaged, or had another `Sketch.seed` than `sketch` gives",

@@ -1,6 +1,5 @@
 """The reader of format 2, which releases up to 0.1.0 wrote. It may never change what it reads."""
 
-import dataclasses
 import functools
 import itertools
 import math
@@ -10,17 +9,15 @@ import numpy as np
 
 from dosa_optax._saved import fingerprints, parts
 from dosa_optax._saved.fingerprints import Given, Reading, first
-from dosa_optax._saved.geometry import Shape, Stripes, Tiles, in_own_axes, page_shape, tile_on
+from dosa_optax._saved.geometry import Shape, Tiles, page_shape
 from dosa_optax._saved.leaves import Reader, refuse
-from dosa_optax._saved.parts import Form, Formats
+from dosa_optax._saved.parts import Formats, Ledger
 from dosa_optax._saved.record import (
     BITS,
     EXACT,
     FLOATS,
-    NO_PAGE,
     Candidate,
     Evidence,
-    Paged,
     Saved,
     SavedTensor,
 )
@@ -94,13 +91,11 @@ class _Model(fingerprints.Model):
                     yield rule, formats, dtype
 
     def _formats(self, momentum: str | None) -> Formats:
-        names = {
-            k: next((pin for pin in t.pins if pin in (*BITS, *FLOATS)), None)
-            if t.pins
-            else momentum
-            for k, t in self.compressed.items()
-        }
-        return {k: self._format(self.tensors[k], name) for k, name in names.items() if name}
+        def name(tensor: Reading) -> str | None:
+            pinned = (pin for pin in tensor.pins if pin in _MOMENTA)
+            return next(pinned, None) if tensor.pins else momentum
+
+        return {k: self._format(t, each) for k, t in self.compressed.items() if (each := name(t))}
 
     def _format(self, tensor: Reading, name: str) -> tuple[str, int]:
         form, (rows, columns) = tensor.form, tensor.form.lengths
@@ -154,42 +149,6 @@ def read(reader: Reader, given: Given) -> Saved:
     return saved
 
 
-@dataclasses.dataclass(frozen=True)
-class _Holdings:
-    """One moment of one tensor. A value is cut into planes, highest first, each on a page.
-
-    Attributes:
-      written: for each tile, the bytes a value in which it was last stored.
-      peak: each tile's scale for int8.
-    """
-
-    pool: np.ndarray
-    form: Form
-    tiles: Tiles
-    stripes: Stripes
-    pages: np.ndarray
-    age: np.ndarray
-    written: np.ndarray
-    peak: np.ndarray
-
-    def __call__(self) -> Paged:
-        age = np.where(self.pages[:, 0] > 0, self.age, NO_PAGE)
-        both = (
-            self.tiles.assembled(self._tile, np.float32),
-            self.tiles.assembled(age.item, np.int32),
-        )
-        return Paged(*(in_own_axes(x.reshape(self.form.shape), self.form.order) for x in both))
-
-    def _tile(self, tile: int) -> np.ndarray:
-        size, words = self.pool.dtype.itemsize, np.zeros((), np.uint32)
-        for plane, page in enumerate(self.pages[tile, : self.written[tile] // size], start=1):
-            bits = tile_on(self.pool[page - 1], self.stripes, self.tiles.tile_shape)
-            words = words | bits.astype(np.uint32) << np.uint32(32 - 8 * size * plane)
-        if self.written[tile] == 1:
-            return (words.view(np.int32) >> 24).astype(np.float32) * (self.peak[tile] / 127)
-        return words.view(np.float32)
-
-
 def _read_pool(
     reader: Reader, header: np.ndarray, model: _Model, given: Given, saved: Saved
 ) -> None:
@@ -206,34 +165,22 @@ def _read_pool(
         return
 
     count = probes[0].shape[-1] if probes and probes[0].ndim else _FEWEST_PROBES
-    choices = itertools.product(
-        model.labellings(given), fingerprints.scorings(given), fingerprints.subsets(_TIERS)
-    )
-    labels, (score, *_, seed), tiers = first(
+    choices = model.labellings(given), fingerprints.subsets(_TIERS), fingerprints.scorings(given)
+    labels, tiers, (score, _, _, seed) = first(
         (
-            (labels, how, tiers)
-            for labels, how, tiers in choices
-            if model.signed(
-                header, "select", labels, count, len(pool), tiers, [how[0], "", *how[1:]]
-            )
+            (labels, tiers, x)
+            for labels, tiers, x in itertools.product(*choices)
+            if model.signed(header, "select", labels, count, len(pool), tiers, [x[0], "", *x[1:]])
         ),
         fingerprints.OTHER_POOL,
     )
+    ledgers = [Ledger(pages[:, k], age[:, k], written[:, k], peak) for k in (_V, _MOMENTUM)]
     candidates, start = [], 0
     for index, label in labels:
         tensor, into = model.tensors[index], saved.tensors[index]
-        tiles, layers = model.tiles(tensor)
-        own, stripes = (
-            slice(start, start + tiles.count),
-            model.stripes_of(tensor)._replace(layers=1),
-        )
-        into.pooled_v, into.pooled_momentum = (
-            _Holdings(pool, tensor.form, tiles, stripes, *tables, peak[own])
-            if tables[0].any()
-            else None
-            for moment in (_V, _MOMENTUM)
-            for tables in [(pages[own, moment], age[own, moment], written[own, moment])]
-        )
+        (tiles, layers), stripes = model.tiles(tensor), model.stripes_of(tensor)._replace(layers=1)
+        place = pool, start, tensor.form, tiles, stripes
+        into.pooled_v, into.pooled_momentum = (ledger.moment(*place) for ledger in ledgers)
         candidates.append(Candidate(index, label, layers, tensor.form.order, tiles.count))
         start += tiles.count
     if start != len(pages):

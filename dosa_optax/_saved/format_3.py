@@ -9,10 +9,10 @@ import numpy as np
 
 from dosa_optax._saved import parts
 from dosa_optax._saved.fingerprints import Given, Parameter
-from dosa_optax._saved.geometry import Stripes, Tiles, in_own_axes, page_shape, tile_on
+from dosa_optax._saved.geometry import Stripes, Tiles, page_shape
 from dosa_optax._saved.leaves import Reader, refuse
-from dosa_optax._saved.parts import Form
-from dosa_optax._saved.record import EXACT, NO_PAGE, Candidate, Evidence, Paged, Saved, SavedTensor
+from dosa_optax._saved.parts import Form, Ledger
+from dosa_optax._saved.record import EXACT, Candidate, Evidence, Saved, SavedTensor
 
 # A header, or a part of one.
 Json = Any
@@ -73,48 +73,23 @@ def _form(parameter: Parameter, entry: Json) -> Form:
     """The entry has the axis that was moved to the front. Unless it was exact, its sides follow."""
     rank = len(parameter.shape)
     order = tuple(sorted(range(rank), key=lambda axis: axis != entry[0]))
-    rows, columns = (tuple(axis % rank for axis in side) for side in entry[1:3] or ([], []))
+    sides = entry[1:3] or [(), ()]
+    rows, columns = (tuple(axis % rank for axis in side) for side in sides)
     shape = tuple(parameter.shape[axis] for axis in order)
     return Form(parameter.name, shape, order, rows, columns, is_exact=len(entry) == 1)
 
 
 def _read_sketches(reader: Reader, header: Json, forms: dict[int, Form], saved: Saved) -> None:
-    sketched = {}
+    sketched: dict[int, tuple[Form, Stripes]] = {}
     for index, axes in _each(header["stripes"], forms).items():
         if axes is not None:
-            shape = np.shape(reader.peek(len(sketched)))
+            shape = reader.shape_at(len(sketched))
             if len(shape) != len(axes) + 2:
                 refuse("its sketches are damaged")
             sketched[index] = forms[index], Stripes(shape[:-2], tuple(axes), shape[-2])
     for index, each in zip(sketched, parts.read_buckets(reader, [*sketched.values()]), strict=True):
         saved.tensors[index].buckets = each
     saved.hashes = tuple(header["hash"])
-
-
-@dataclasses.dataclass(frozen=True)
-class _Holdings:
-    """One tensor's exact `v`: the highest bits of float32, on a page for each tile."""
-
-    pool: np.ndarray
-    form: Form
-    tiles: Tiles
-    stripes: Stripes
-    pages: np.ndarray
-    age: np.ndarray
-
-    def __call__(self) -> Paged:
-        age = np.where(self.pages > 0, self.age, NO_PAGE)
-        both = (
-            self.tiles.assembled(self._tile, np.float32),
-            self.tiles.assembled(age.item, np.int32),
-        )
-        return Paged(*(in_own_axes(x, self.form.order) for x in both))
-
-    def _tile(self, tile: int) -> np.ndarray:
-        if not self.pages[tile]:
-            return np.zeros((), np.float32)
-        bits = tile_on(self.pool[self.pages[tile] - 1], self.stripes, self.tiles.tile_shape)
-        return (bits.astype(np.uint32) << np.uint32(32 - 8 * bits.itemsize)).view(np.float32)
 
 
 def _read_pool(reader: Reader, header: Json, forms: dict[int, Form], saved: Saved) -> None:
@@ -127,18 +102,15 @@ def _read_pool(reader: Reader, header: Json, forms: dict[int, Form], saved: Save
     parts.require_one_owner(pages[pages > 0] - 1, len(pool))
     probes, (observed, *record) = parts.read_evidence(reader, _AFTER_PROBES)
 
+    ledger = Ledger(pages[:, None], age, pool.itemsize * (pages > 0), np.zeros(total))
     candidates, start = [], 0
     for index, (label, axes, cuts, extent) in members.items():
-        form, tiles = forms[index], tilings[index]
-        own, stripes = slice(start, start + tiles.count), Stripes(tuple(counts), tuple(axes))
-        if pages[own].any():
-            saved.tensors[index].pooled_v = _Holdings(
-                pool, form, tiles, stripes, pages[own], age[own]
-            )
+        form, tiles, stripes = forms[index], tilings[index], Stripes(tuple(counts), tuple(axes))
+        saved.tensors[index].pooled_v = ledger.moment(pool, start, form, tiles, stripes)
         is_stack = 0 not in form.rows + form.columns
         layered = is_stack and cuts[0] == 1 and (len(cuts) > 1 or extent == 1)
         layers = form.shape[0] if layered else 1
         candidates.append(Candidate(index, label, layers, form.order, tiles.count))
-        start = own.stop
+        start += tiles.count
     counters, verdicts, probes = tuple(record[:3]), tuple(record[3:]), (*probes, observed)
     saved.evidence = Evidence(counters, tuple(candidates), score, seed, verdicts, probes)

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-Shape = Axes = tuple[int, ...]
+Shape = tuple[int, ...]
+Axes = tuple[int, ...]
 
 
 def in_own_axes(x: np.ndarray, order: Axes) -> np.ndarray:
@@ -82,7 +83,8 @@ class Tiles(NamedTuple):
     def assembled(self, tile: Callable[[int], np.ndarray], dtype: type) -> np.ndarray:
         """The tensor, given each tile by its number, or one value for all of it."""
         rest, every = self.shape[len(self.cuts) :], slice(None)
-        whole = np.empty((*itertools.chain(*zip(self.cuts, self.local, strict=True)), *rest), dtype)
+        split = itertools.chain(*zip(self.cuts, self.local, strict=True))
+        whole: np.ndarray = np.empty((*split, *rest), dtype)
         for number, (*outer, last) in enumerate(np.ndindex(self.grid)):
             values = np.broadcast_to(tile(number), self.tile_shape)
             values = values.reshape(*self.cuts, self.extent, *rest)

@@ -55,6 +55,9 @@ class Reader:
     def peek(self, ahead: int = 0) -> np.ndarray | None:
         return np.asarray(self.left[ahead]) if ahead < len(self.left) else None
 
+    def shape_at(self, ahead: int) -> tuple[int, ...]:
+        return np.shape(self.left[ahead]) if ahead < len(self.left) else ()
+
     def take(self, what: str, *shape: int | None, dtype: str | None = None) -> np.ndarray:
         """None in `shape` takes any length."""
         if not self.left:

@@ -1,6 +1,7 @@
 """Carrying a state that any release saved into today's optimizer."""
 
 from collections.abc import Iterator
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from dosa_optax._core.trees import Tree
 from dosa_optax._layout.mirror import is_stage
 from dosa_optax._moments.state import AnchorState, BlendState
 from dosa_optax._optimizer.budget import Blueprints
-from dosa_optax._optimizer.state import find
+from dosa_optax._optimizer.state import Stages, find
 from dosa_optax._saved import format_1, format_2, format_3
 from dosa_optax._saved.carry import carried
 from dosa_optax._saved.fingerprints import Given, Parameter
@@ -51,23 +52,24 @@ def migrate(saved: Tree, optimizer: optax.GradientTransformation, params: Tree) 
       1
     """
     fresh = optimizer.init(params)
-    if not any(map(is_stage, jax.tree.leaves(fresh, is_leaf=is_stage))):
+    has_dosa = any(map(is_stage, jax.tree.leaves(fresh, is_leaf=is_stage)))
+    # A pickle of our wrappers around another optimizer also names classes that have moved.
+    if not has_dosa and not isinstance(saved, bytes):
         raise ValueError("`optimizer` must contain DOSA, as the one that saved the state did.")
     reader = Reader(leaves_of(saved, fresh))
-    leaves = list(_leaves(reader, fresh, params))
+    leaves = list(_leaves(reader, fresh, find(fresh) if has_dosa else [], params))
     if reader.left:
         refuse("it has more arrays than the wrappers of `optimizer` keep")
     blanks, treedef = jax.tree.flatten(fresh)
     return jax.tree.unflatten(treedef, map(_placed_like, leaves, blanks))
 
 
-def _leaves(reader: Reader, fresh: Tree, params: Tree) -> Iterator[Tree]:
+def _leaves(reader: Reader, fresh: Tree, found: list[Stages], params: Tree) -> Iterator[Tree]:
     """Those of the new state, in order."""
-    optimizers, is_idle = iter(find(fresh)), False
+    optimizers, is_idle = iter(found), False
     for path, node in jax.tree.leaves_with_path(fresh, is_leaf=holds_moments):
         if isinstance(node, AnchorState) and is_stage(node):
-            first, sketches, pool, last = (x and x.blueprint for x in next(optimizers))
-            yield from _optimizer(reader, (first, sketches, pool, last), params)
+            yield from _optimizer(reader, next(optimizers), params)
         elif isinstance(node, AnchorState) or is_idle:
             if not is_idle:
                 _skip_blanks(reader)
@@ -77,7 +79,8 @@ def _leaves(reader: Reader, fresh: Tree, params: Tree) -> Iterator[Tree]:
             yield _wrappers_leaf(reader, jax.tree_util.keystr(path), node)
 
 
-def _optimizer(reader: Reader, blueprints: Blueprints, params: Tree) -> list[Tree]:
+def _optimizer(reader: Reader, fresh: Stages, params: Tree) -> list[Tree]:
+    blueprints = cast(Blueprints, tuple(stage and stage.blueprint for stage in fresh))
     slots = jax.tree.leaves([each.slots for each in blueprints if each])
     if all(_could_be(reader.peek(k), slot.shape, slot.fill) for k, slot in enumerate(slots)):
         return [reader.take("an array", *x.shape, dtype=np.dtype(x.dtype).name) for x in slots]

@@ -1,13 +1,25 @@
 """The arrays that several formats laid out alike. Nothing here may change what it reads."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from dosa_optax._saved.geometry import Axes, Shape, Stripes, in_own_axes, without
+from dosa_optax._saved.geometry import Axes, Shape, Stripes, Tiles, in_own_axes, tile_on, without
 from dosa_optax._saved.leaves import Reader, refuse
-from dosa_optax._saved.record import BITS, EXACT, FLOATS, Alpha, Arrays, Buckets, Coded, Saved
+from dosa_optax._saved.record import (
+    BITS,
+    EXACT,
+    FLOATS,
+    NO_PAGE,
+    Alpha,
+    Arrays,
+    Buckets,
+    Coded,
+    Paged,
+    Saved,
+)
 
 # By index, the name and the packed axis of each compressed tensor's momentum, if it had any.
 Formats = dict[int, tuple[str, int]]
@@ -85,6 +97,43 @@ class Form(NamedTuple):
         return [(tuple(words), "int8" if name == "int8" else "int32"), (self.lines[0], "bfloat16")]
 
 
+class Ledger(NamedTuple):
+    """What some tiles held of one moment. A value was cut into planes, highest first.
+
+    Attributes:
+      pages: `[tiles, planes]`, counted from 1.
+      written: the bytes a value in which each tile was last stored.
+      peak: each tile's scale for int8.
+    """
+
+    pages: np.ndarray
+    age: np.ndarray
+    written: np.ndarray
+    peak: np.ndarray
+
+    def moment(
+        self, pool: np.ndarray, start: int, form: Form, tiles: Tiles, stripes: Stripes
+    ) -> Callable[[], Paged] | None:
+        """Of the tensor whose first tile is `start`, if it had any page."""
+        pages, age, written, peak = (x[start : start + tiles.count] for x in self)
+
+        def tile(k: int) -> np.ndarray:
+            words = np.zeros((), np.uint32)
+            for plane, page in enumerate(pages[k, : written[k] // pool.itemsize], start=1):
+                bits = tile_on(pool[page - 1], stripes, tiles.tile_shape).astype(np.uint32)
+                words = words | bits << np.uint32(32 - 8 * pool.itemsize * plane)
+            if written[k] == 1:
+                return (words.view(np.int32) >> 24).astype(np.float32) * (peak[k] / 127)
+            return words.view(np.float32)
+
+        def decoded() -> Paged:
+            ages = np.where(pages[:, 0] > 0, age, NO_PAGE)
+            both = tiles.assembled(tile, np.float32), tiles.assembled(ages.take, np.int32)
+            return Paged(*(in_own_axes(x.reshape(form.shape), form.order) for x in both))
+
+        return decoded if pages.any() else None
+
+
 def rank_in(name: str) -> int:
     return int(name[4:]) if name.startswith("rank") else 0
 
@@ -155,7 +204,7 @@ def read_alpha(reader: Reader, rule: str | None, saved: Saved) -> Alpha | None:
     sketched = sum(tensor.buckets is not None for tensor in saved.tensors)
     values = reader.take("alpha", sketched or None, dtype="float32")
     count = _TRIAL_ARRAYS * (rule == "lcb")
-    trial = [reader.take("the trial of alpha", *np.shape(reader.peek())) for _ in range(count)]
+    trial = [reader.take("the trial of alpha", *reader.shape_at(0)) for _ in range(count)]
     return Alpha(rule, values, tuple(trial))
 
 

@@ -178,7 +178,7 @@ def _keeping_sketches(
             "dosa.convert can then drop them."
         )
     old = {t: buckets for t, buckets in old.items() if new is None or lies_alike(buckets, t)}
-    hashes = saved.hashes if old else new and (new.backend, new.seed)
+    hashes = saved.hashes if old else (new.backend, new.seed) if new else None
     if hashes is None:
         return None
 
@@ -194,13 +194,14 @@ def _keeping_sketches(
 
 
 def _sketch_advice(sketches: SketchBlueprint, params: Tree) -> Advice:
-    paths, widths = {leaf.name: leaf.path for leaf in named_leaves(params)}, {}
+    paths = {leaf.name: leaf.path for leaf in named_leaves(params)}
+    widths: dict[str, Tree] = {}
     for tensor in sketches.layout.tensors:
         sketcher, branch = sketches.sketchers.get(tensor.index), widths
-        *outer, last = "", *paths.get(tensor.name, tensor.name.split("/"))
-        for key in outer:
+        path = "", *paths.get(tensor.name, tuple(tensor.name.split("/")))
+        for key in path[:-1]:
             branch = branch.setdefault(key, {})
-        branch[last] = math.prod(sketcher.shape) if sketcher else 1
+        branch[path[-1]] = math.prod(sketcher.shape) if sketcher else 1
     fields = f"backend={sketches.backend!r}, seed={sketches.seed}, moments={sketches.moments!r}"
     return {"sketch": f"dosa.Sketch({fields})", "widths": repr(widths[""])}
 

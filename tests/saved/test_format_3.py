@@ -147,6 +147,15 @@ def test_what_would_be_lost_is_refused_with_options_that_keep_it(changes, lost):
     assert dosa.metrics(state)["pages_used"] == dosa.metrics(old)["pages_used"]
 
 
+@pytest.mark.parametrize("params", [np.ones((40, 48)), [{"a/b": np.ones((40, 48))}, np.ones(3)]])
+def test_the_advised_widths_are_a_tree_like_the_parameters(params):
+    def build(widths=32, **options):
+        return dosa.dosa(0.1, alpha=0.5, widths=widths, **options)
+
+    old = build(widths=64).init(params)
+    assert_same_bits(advised(old, build, params, "sketches")[1], old)
+
+
 def test_chained_stages_are_told_their_own_budgets():
     def chain(pool):
         select = dosa.lcb_select(pool, promotion=dosa.Promotion(score=lambda *_: 1.0))

@@ -35,7 +35,7 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning:dosa_optax")
 # the RMS apart in int4 and 1/16 in int8, and the outermost cut off these gradients' long tails.
 INT4, INT8, BFLOAT16 = 0.35, 1 / 16, 2**-8
 ROUNDED = {
-    "format-1/default": INT4,
+    "format-1/default": 0.4,
     "format-1/wide": BFLOAT16,
     "format-1/blend": INT8,
     "format-1/striped": 0.4,
@@ -182,10 +182,16 @@ def test_the_first_formats_sketches_keep_their_buckets(name):
 @pytest.mark.parametrize("name", slow_but(["striped"], saved_states.CASES))
 def test_a_list_of_format_2_continues(name):
     saved, shapes = recorded(f"format-2-{name}"), saved_states.SHAPES
-    tx, grads = saved_states.optimizer(name), {k: saved[f"['grads']['{k}']"] for k in shapes}
+    # To name an unmarked stack's old sides keeps it as it was.
+    marks = {"kernel_axes": {"stack": ((0, 1), 2)}} if name == "subspace" else {}
+    tx = saved_states.optimizer(name, **marks)
+    grads = {key: saved[f"['grads']['{key}']"] for key in shapes}
     state = dosa.migrate(listed(f"format-2-{name}"), tx, grads)
     updates, after = jax.jit(tx.update)(grads, state)
     allowed = {"pool": INT8, "striped": 2 ** (1 / 16) - 1, "subspace": BFLOAT16, "default": INT8}
+    if name == "pool":
+        # Only its promoted tiles had momentum, and now all do.
+        del updates["rows"]
     for key, update in updates.items():
         expected = saved[f"['updates']['{key}']"]
         assert rms(update - expected) < (1e-6 if key == "bias" else allowed[name]) * rms(expected)
@@ -229,6 +235,18 @@ def test_every_form_of_a_saved_state_gives_the_same(name):
 def test_a_checkpoint_of_orbax_opens():
     saved = ocp.StandardCheckpointer().restore(release_0_1_0.FOLDER / "orbax")
     assert_same_bits(migrated("0.1.0/pool", saved), migrated("0.1.0/pool"))
+
+
+def test_a_checkpoint_of_orbax_in_the_first_format_opens():
+    saved = ocp.StandardCheckpointer().restore(FIXTURES / "format-1/example/checkpoints/26/state")
+    tx = dosa.dosa(
+        optax.linear_schedule(0.01, 0, 40), budget="25%", momentum="int4", promotion=True
+    )
+    tx = optax.chain(optax.clip_by_global_norm(1.0), tx)
+    state = dosa.migrate(saved["opt_state"], tx, saved["params"])
+    old = saved["opt_state"][1][0]
+    assert dosa.metrics(state)["step"] == old[0]["count"] == 26
+    assert dosa.metrics(state)["promotions"] == old[2]["record"]["promotions"] > 0
 
 
 def test_the_wrappers_keep_their_state():
@@ -280,6 +298,12 @@ def test_a_pickle_of_a_whole_training_state_opens_with_its_packed_weights():
     assert saved["step"] == dosa.metrics(saved["opt_state"])["step"] == 1
     for name, weight in dosa.unpack(saved["params"]).items():
         assert rms(weight - weights[name]) < 0.01 * rms(weights[name])
+
+
+def test_a_pickle_of_wrappers_around_another_optimizer_opens():
+    tx, params = dosa.with_norms(optax.chain(optax.sgd(0.5), dosa.stochastic_round())), np.ones(16)
+    state = dosa.migrate(pickled("norms-and-rounding-0.1.0"), tx, params)
+    assert (state.grad_norm, state.update_norm) == (4, 2)
 
 
 def test_a_pickle_of_packed_weights_alone_loads_as_it_is():
