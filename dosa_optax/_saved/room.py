@@ -28,9 +28,8 @@ Advice = dict[str, str]
 
 
 def asks_for_pool(blueprints: Blueprints) -> bool:
-    """Even if the budget has left no room for one."""
-    first, _, pool, _ = blueprints
-    return pool is not None or dict(first.made_with).get("promotion", "False") != "False"
+    """Even if the budget has left no room for one. Stages that are chained by hand do not say."""
+    return dict(blueprints[0].made_with).get("promotion") != "False"
 
 
 def require_room(saved: Saved, blueprints: Blueprints, params: Tree) -> None:
@@ -212,9 +211,11 @@ def _keeping_pool(saved: Saved, blueprints: Blueprints, layout: Layout) -> Selec
     if asks_for_pool(blueprints) and (pool is None or pool.layout != layout):
         # With every tensor for a candidate, this is no smaller than the one that is asked for.
         options = dict(first.made_with + (pool.made_with if pool else ()))
-        (name, *fields), tier = options["promotion"].split(), options["Promotion.tiers"]
-        probes = int(options["Promotion.probes"].replace("None", "1"))
-        promotion = Promotion(tiers=None if tier == "None" else (tier,), probes=probes)
+        name, *fields = options.get("promotion", "horizon").split()
+        tier, probes = options.get("Promotion.tiers", "v"), options.get("Promotion.probes", "None")
+        promotion = Promotion(
+            tiers=None if tier == "None" else (tier,), probes=1 if probes == "None" else int(probes)
+        )
         score = OneStep(*fields) if name == "one_step" else Horizon()
         pool = design_pool(layout, None, 2**62, promotion, score)
     if pool is None:

@@ -156,7 +156,8 @@ def test_the_advised_widths_are_a_tree_like_the_parameters(params):
     assert_same_bits(advised(old, build, params, "sketches")[1], old)
 
 
-def test_chained_stages_are_told_their_own_budgets():
+@pytest.mark.parametrize("budget", ["10%", "1%"], ids=["smaller pool", "no room for one"])
+def test_chained_stages_are_told_their_own_budgets(budget):
     def chain(pool):
         select = dosa.lcb_select(pool, promotion=dosa.Promotion(score=lambda *_: 1.0))
         return optax.chain(dosa.factored_anchor(), select, dosa.anchored_blend())
@@ -164,7 +165,7 @@ def test_chained_stages_are_told_their_own_budgets():
     grads = gradient_stream({"w": (64, 64)}, 1)
     old = run(chain("20%"), grads)[1]
     with pytest.raises(ValueError, match="Give lcb_select a budget of") as refusal:
-        dosa.migrate(old, chain("10%"), grads[0])
+        dosa.migrate(old, chain(budget), grads[0])
     state = dosa.migrate(old, chain(str(refusal.value).split("'")[-2]), grads[0])
     assert_same_bits(state, old)
 
