@@ -150,11 +150,10 @@ def _sketches(saved: Saved, blueprint: SketchBlueprint, hyper: Hyperparameters) 
 
 def _pool(saved: Saved, blueprint: SelectBlueprint) -> SelectState:
     state, candidates = _blank(blueprint), blueprint.candidates
-    ages = np.concatenate([tile_ages(saved, member) for member in candidates.members])
+    members, starts = candidates.members, candidates.first_tiles[:-1]
+    ages = np.concatenate([tile_ages(saved, member) for member in members])
     pages, pool = np.cumsum(ages != NO_PAGE, dtype=np.int32) * (ages != NO_PAGE), state.pool
-    for member, own in zip(
-        candidates.members, np.split(pages, candidates.first_tiles[1:-1]), strict=True
-    ):
+    for member, own in zip(members, np.split(pages, starts[1:]), strict=True):
         if own.any():
             v = _moved(saved.tensors[member.tensor.index].v(), member.tensor)
             pool = fitting.with_tiles(member.tiling, blueprint.pages_of(member), pool, own, v)
@@ -164,8 +163,8 @@ def _pool(saved: Saved, blueprint: SelectBlueprint) -> SelectState:
         return state
 
     now = tuple(
-        Candidate(tensor.index, label, tiling.layers, _order(tensor), tiling.tiles)
-        for tensor, label, tiling in candidates.members
+        Candidate(tensor.index, label, tiling.layers, _order(tensor), int(start))
+        for (tensor, label, tiling), start in zip(members, starts, strict=True)
     )
     same_score = old.score == blueprint.score.describe()[0]
     same_groups = same_score and [x[:3] for x in old.candidates] == [x[:3] for x in now]

@@ -181,7 +181,7 @@ def _read_pool(
         (tiles, layers), stripes = model.tiles(tensor), model.stripes_of(tensor)._replace(layers=1)
         place = pool, start, tensor.form, tiles, stripes
         into.pooled_v, into.pooled_momentum = (ledger.moment(*place) for ledger in ledgers)
-        candidates.append(Candidate(index, label, layers, tensor.form.order, tiles.count))
+        candidates.append(Candidate(index, label, layers, tensor.form.order, start))
         start += tiles.count
     if start != len(pages):
         refuse(fingerprints.OTHER_POOL)

@@ -110,7 +110,7 @@ def _read_pool(reader: Reader, header: Json, forms: dict[int, Form], saved: Save
         is_stack = 0 not in form.rows + form.columns
         layered = is_stack and cuts[0] == 1 and (len(cuts) > 1 or extent == 1)
         layers = form.shape[0] if layered else 1
-        candidates.append(Candidate(index, label, layers, form.order, tiles.count))
+        candidates.append(Candidate(index, label, layers, form.order, start))
         start += tiles.count
     counters, verdicts, probes = tuple(record[:3]), tuple(record[3:]), (*probes, observed)
     saved.evidence = Evidence(counters, tuple(candidates), score, seed, verdicts, probes)

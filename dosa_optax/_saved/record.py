@@ -86,7 +86,7 @@ class Candidate(NamedTuple):
     label: Label
     layers: int
     order: Axes
-    tiles: int
+    first_tile: int
 
 
 class Evidence(NamedTuple):

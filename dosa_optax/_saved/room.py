@@ -74,10 +74,8 @@ def _keeping(saved: Saved, blueprints: Blueprints) -> Blueprints:
     """The nearest optimizer that would lose nothing. Its pool has only the pages that it needs."""
     first, sketches, _, last = blueprints
     layout = _keeping_pins(saved, blueprints)
-    first, last = (
-        dataclasses.replace(first, layout=layout),
-        dataclasses.replace(last, layout=layout),
-    )
+    first = dataclasses.replace(first, layout=layout)
+    last = dataclasses.replace(last, layout=layout)
     first = dataclasses.replace(first, anchor=_keeping_anchor(saved, first))
     sketches = _keeping_sketches(saved, first, sketches)
     # Without room for sketches, there was no rule either.

@@ -179,12 +179,17 @@ def test_the_first_formats_sketches_keep_their_buckets(name):
     assert state[2].record.promotions == old["2"]["record"]["promotions"] > 0
 
 
+# The same number of probes, and an unmarked stack's old sides. Its tiles no longer cross layers.
+AS_IT_WAS = {
+    "pool": {"promotion": dosa.Promotion(interval=2, tiers=("v",), probes=26)},
+    "subspace": {"kernel_axes": {"stack": ((0, 1), 2)}, "budget": "28%"},
+}
+
+
 @pytest.mark.parametrize("name", slow_but(["striped"], saved_states.CASES))
 def test_a_list_of_format_2_continues(name):
     saved, shapes = recorded(f"format-2-{name}"), saved_states.SHAPES
-    # To name an unmarked stack's old sides keeps it as it was.
-    marks = {"kernel_axes": {"stack": ((0, 1), 2)}} if name == "subspace" else {}
-    tx = saved_states.optimizer(name, **marks)
+    tx = saved_states.optimizer(name, **AS_IT_WAS.get(name, {}))
     grads = {key: saved[f"['grads']['{key}']"] for key in shapes}
     state = dosa.migrate(listed(f"format-2-{name}"), tx, grads)
     updates, after = jax.jit(tx.update)(grads, state)
