@@ -69,8 +69,8 @@ def main(options: Options) -> None:
         if not options.text:
             write_chats(chats := Path(folder, "chats.jsonl"))
             data, texts = data | {"chats": (chats,), **CHAT_LENGTH}, (chats.read_text(),)
-        setup = hashlib.sha256(repr((texts, LENGTH, "packed")).encode()).hexdigest()[:8]
-        name = "finetune-smollm2.jsonl" if options.text else "finetune-smollm2-chats.jsonl"
+        setup = hashlib.sha256(repr((texts, LENGTH)).encode()).hexdigest()[:8]
+        name = "finetune-command-text.jsonl" if options.text else "finetune-command-chats.jsonl"
         records = Records(options.results / name, setup)
         rows = [_row(name, data, records) for name in CONTENDERS]
     print(markdown(rows, ["Optimizer", "Held-out loss", "Rate"]))

@@ -120,11 +120,13 @@ def choose(trainers: list[Trainer], limit: int, measure: Callable[[Trainer], Pea
         smallest = min(peaks, key=lambda index: peaks[index].total)
         raise _refusal(trainers[smallest], str(peaks[smallest]), limit)
 
+    # The nearest better choice that was compiled says the most. Otherwise an estimate must do.
+    better = max((index for index in peaks if index < best), default=best - 1)
+    needed = peaks.get(better) or estimate(max(better, 0))
     reason = ""
-    if best:
-        needed = size(peaks[best - 1].total) if best - 1 in peaks else ""
-        needed = needed or f"about {size(estimate(best - 1).total)}"
-        reason = f"The next better choice ({describe(trainers[best - 1])}) would take {needed}."
+    if best and needed.total > limit:
+        about = "" if better in peaks else "about "
+        reason = f"With {describe(trainers[better])}, it would take {about}{size(needed.total)}."
     return Fit(trainers[best], peaks[best], reason)
 
 

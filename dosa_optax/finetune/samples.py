@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 
 import jax
 import numpy as np
+from tqdm import trange
 
 import dosa_optax as dosa
 from dosa_optax.finetune.data.corpus import Data, Tokens
@@ -64,7 +65,7 @@ def complete(
         ].argmax(-1)
 
     replies: list[list[int]] = [[] for _ in prompts]
-    for length in range(REPLY_TOKENS):
+    for length in trange(REPLY_TOKENS, desc="replying", leave=False, delay=2):
         if not (going := [k for k, x in enumerate(replies) if not x or x[-1] not in stops]):
             break
         chosen = np.asarray(likeliest(params, tokens, last + length)).tolist()

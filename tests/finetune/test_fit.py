@@ -87,6 +87,16 @@ def test_three_compiles_find_a_fit_although_the_estimate_is_off(choose, error):
         choose(gib, error)
 
 
+def test_it_says_what_it_chose_and_why(choose, monkeypatch):
+    fits, choose_among = [], fit.choose
+    monkeypatch.setattr(fit, "choose", lambda *given: fits.append(choose_among(*given)) or fits[-1])
+    choose(21)
+    choose(80)
+    assert fit.describe(fits[0].trainer).endswith("4 --weight-bits 12 --momentum int4")
+    assert re.search(r"--microbatches 2 --weight-bits 12 .* take about 21\.2\d GiB", fits[0].reason)
+    assert not fits[1].reason
+
+
 def test_it_goes_on_when_the_compiler_refuses_a_size_or_the_fused_kernel(choose, monkeypatch):
     def too_large(trainer, peak):
         return peak.total > 25 * GIB and "RESOURCE_EXHAUSTED"
