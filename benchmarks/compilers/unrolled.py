@@ -54,7 +54,7 @@ def make_step(tx: optax.GradientTransformation, layers: int, early: bool = False
     step: Any = (
         dosa.value_and_step(_loss, tx, has_aux=True) if early else loop.ordinary_step(_loss, tx)
     )
-    return Step(tx, jax.jit(step, donate_argnums=(0, 1)), shapes)
+    return Step(tx, jax.jit(step, donate_argnums=(0, 1)), shapes, False)
 
 
 def main(

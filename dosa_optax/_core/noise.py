@@ -19,7 +19,10 @@ Words = TypeVar("Words", jax.Array, np.ndarray)
 
 SIXTEEN_BITS = jnp.bfloat16, jnp.float16
 _GOLDEN = np.uint32(0x9E3779B9)
-_KEYS = 16
+# One to add, one for the salt, and one for each of the last axes.
+_AXIS_KEYS = 3
+
+Keys = tuple[jax.Array, ...]
 
 
 def scramble(x: Words) -> Words:
@@ -43,12 +46,13 @@ def hash_grid(rows: Words, columns: Words, seed: int | jax.Array) -> Words:
     return scramble(rows * _GOLDEN + word + columns)
 
 
-def keys(step: ArrayLike, stream: int) -> jax.Array:
+def keys(step: ArrayLike, stream: int) -> Keys:
     """The random words from which all noise of one `stream` is made in one step."""
-    offsets = scramble(np.arange(_KEYS, dtype=np.uint32) + np.uint32(derive_seed(stream)))
-    words = scramble(jnp.asarray(step).astype(jnp.uint32) * _GOLDEN + offsets)
-    # Hashed once, and not again in every kernel that reads one.
-    return jax.lax.optimization_barrier(words)
+    offsets = np.arange(2 + _AXIS_KEYS, dtype=np.uint32) + np.uint32(derive_seed(stream))
+    words = scramble(jnp.asarray(step).astype(jnp.uint32) * _GOLDEN + scramble(offsets))
+    # They are hashed once. As one array, they would make a GPU join the kernels that read them,
+    # and each gradient would wait for the others.
+    return jax.lax.optimization_barrier(tuple(jnp.unstack(words)))
 
 
 def salt(index: int, shape: Shape = ()) -> np.ndarray:
@@ -65,7 +69,7 @@ class Noise(NamedTuple):
     in its stack, and a tensor the same alone as in a group.
     """
 
-    keys: jax.Array
+    keys: Keys
     salt: jax.Array
 
     def __call__(self, shape: Shape) -> jax.Array:
@@ -73,19 +77,21 @@ class Noise(NamedTuple):
 
     def other(self, number: int) -> "Noise":
         """Unrelated noise, for a tensor's second or third rounding in one step."""
-        return self._replace(keys=jnp.roll(self.keys, 5 * number))
+        return self._replace(keys=self.keys[number:] + self.keys[:number])
 
     def terms(self, shape: Shape) -> list[jax.Array]:
         """Thin arrays whose sum is `words`."""
+        (start, of_salt, *of_axes), rank = self.keys, len(shape)
+        salt = jax.lax.broadcast_to_rank(self.salt, rank)
 
-        def key(index: int) -> jax.Array:
-            return jax.lax.index_in_dim(self.keys, index, keepdims=False)
+        def coordinate(axis: int) -> jax.Array:
+            turn, place = divmod(rank - 1 - axis, _AXIS_KEYS)
+            key = scramble(of_axes[place] + np.uint32(turn)) if turn else of_axes[place]
+            line = tuple(shape[axis] if each == axis else 1 for each in range(rank))
+            return key * jax.lax.broadcasted_iota(jnp.uint32, line, axis)
 
-        salt, rank = jax.lax.broadcast_to_rank(self.salt, len(shape)), len(shape)
-        places = jnp.indices(shape, jnp.uint32, sparse=True)
         axes = (axis for axis in range(rank) if salt.shape[axis] < shape[axis])
-        coordinates = (key(2 + (axis - rank) % (_KEYS - 2)) * places[axis] for axis in axes)
-        return [key(1) * salt + key(0), *coordinates]
+        return [of_salt * salt + start, *map(coordinate, axes)]
 
     def words(self, shape: Shape) -> jax.Array:
         terms = self.terms(shape)

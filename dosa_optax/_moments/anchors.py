@@ -110,22 +110,26 @@ class Factored(Anchor):
         # The direction's size is reckoned with epsilon on each factor, which spares it a pass.
         floored = jnp.maximum(c, jnp.maximum(hyper.denominator(jnp.float32(0)) ** 2, TINY))
         busy = (column_sums > _IDLE * matrix.lines * usual).astype(jnp.float32)
-        totals = xla.sums((floored, busy, not_finite), matrix.along)
-        weights, (c_total, busy, not_finite) = xla.computed_once((1 / floored, totals))
+        totals = xla.sums((c, floored, busy, not_finite), matrix.along)
+        mean, floored_mean, busy = (each / matrix.line_length for each in totals[:3])
+        weights = xla.computed_once(1 / floored)
 
         line_sums, weighted_sums = xla.sums_of_squares(grad, limit, matrix.along, weights)
         r = mix(r, line_sums / matrix.line_length, scalars.weight)
-        relative = weighted_sums * (c_total / matrix.line_length**2.0)
+        relative = weighted_sums * (floored_mean / matrix.line_length)
         energy = relative / hyper.denominator(jnp.sqrt(r)) ** 2
 
         mean_square = jnp.mean(energy, matrix.across, keepdims=True)
-        sizes = Sizes(limit, energy, mean_square, _density(busy / matrix.line_length))
-        return Advanced((r, c), Direction(grad, self.estimate((r, c)), sizes), not_finite.sum())
+        sizes = Sizes(limit, energy, mean_square, _density(busy))
+        return Advanced((r, c), Direction(grad, self._roots(r, c, mean), sizes), totals[3])
 
     def estimate(self, arrays: Arrays) -> Anchored:
-        (r, c, *rest), mean = arrays, self._mean(arrays[1])
+        r, c, *others = arrays
+        return Anchored((*self._roots(r, c, self._mean(c)).arrays, *others), self)
+
+    def _roots(self, r: jax.Array, c: jax.Array, mean: jax.Array) -> Anchored:
         roots = jnp.sqrt(r), jnp.sqrt(jnp.where(mean > TINY, ratio(c, mean), 1.0))
-        return Anchored((*xla.computed_once(roots), *rest), self)
+        return Anchored(xla.computed_once(roots), self)
 
     def root(self, arrays: Arrays) -> jax.Array:
         return arrays[0] * arrays[1]

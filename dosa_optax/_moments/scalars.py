@@ -91,7 +91,7 @@ class Scalars(NamedTuple):
     longest_v_decay: jax.Array
     decay: jax.Array
     adam: jax.Array
-    keys: jax.Array
+    keys: noise.Keys
     thresholds: Thresholds = Thresholds()
 
     @classmethod

@@ -68,7 +68,7 @@ class AnchorState(NamedTuple):
 
     def advanced(self, step: jax.Array, kept: dict[int, tuple[Arrays, jax.Array]]) -> "AnchorState":
         counts = [self.not_finite.astype(jnp.float32), *(count for _, count in kept.values())]
-        total = jnp.minimum(xla.computed_once(jnp.stack(counts)).sum(), _MOST_COUNTED)
+        total = jnp.minimum(xla.computed_once(jnp.concatenate(counts, None)).sum(), _MOST_COUNTED)
         state = self.with_arrays({k: arrays for k, (arrays, _) in kept.items()})
         return state._replace(count=step, not_finite=total.astype(jnp.int32))
 

@@ -204,7 +204,12 @@ def _unstacked(tree: Tree, count: int, scalars: Scalars) -> list[Tree]:
         return [tree]
 
     def parts(x: jax.Array) -> list[jax.Array]:
-        return list(jnp.unstack(x)) if x.ndim else [x, *[jnp.zeros_like(x)] * (count - 1)]
+        if not x.ndim:
+            return [x, *[jnp.zeros_like(x)] * (count - 1)]
+        if "unstack" in xla.OFF or x.dtype == bool:
+            return list(jnp.unstack(x))
+        one = jnp.minimum(scalars.step, 1).astype(x.dtype)
+        return [each * one for each in jnp.unstack(x)]
 
     leaves, structure = jax.tree.flatten(tree)
     return [structure.unflatten(each) for each in zip(*map(parts, leaves), strict=True)]

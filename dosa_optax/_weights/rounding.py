@@ -11,6 +11,7 @@ from dosa_optax._core import xla
 from dosa_optax._core.checks import require_integer
 from dosa_optax._core.noise import (
     SIXTEEN_BITS,
+    Keys,
     Noise,
     ScrambledNoise,
     at_random,
@@ -113,7 +114,7 @@ def apply_without_a_count(
     return _apply(params, updates, _keys(number), ScrambledNoise)
 
 
-def _keys(step: jax.Array, seed: int = 0) -> jax.Array:
+def _keys(step: jax.Array, seed: int = 0) -> Keys:
     return keys(step, derive_seed(_WEIGHTS, int(seed)))
 
 
@@ -132,7 +133,7 @@ def _fingerprint(params: optax.Params) -> jax.Array:
 def _apply(
     params: optax.Params,
     updates: optax.Updates,
-    of_step: jax.Array,
+    of_step: Keys,
     kind: type[Noise] = Noise,
 ) -> optax.Params:
     def apply(param: _Tensor, update: jax.Array | None, noise: Noise) -> _Tensor:
@@ -151,7 +152,7 @@ def _map(
     function: Callable[..., _Tensor],
     params: optax.Params,
     updates: optax.Updates,
-    of_step: jax.Array,
+    of_step: Keys,
 ) -> optax.Params:
     # Gaps are counted, so that the groups of `optax.partition` do not share noise.
     def is_gap(node: object) -> bool:
