@@ -53,7 +53,7 @@ def _intervals(state: Any) -> dict[str, tuple[float, float]]:
 def algorithm_1(trials: int, radius: str, noise: float = 0.3, **options: Any) -> Coverage:
     """Eq. 1 on eight scoring batches, against Eq. 1 on the true gradients and exact moments."""
     promotion = dosa.Promotion(gradients="batches", candidates="tensors", max_total=0, **options)
-    tx = dosa.scale_by_dosa("99%", radius=radius, promotion=promotion)
+    tx = dosa.scale_by_dosa("99%", momentum=None, radius=radius, promotion=promotion)
     update, observe = jax.jit(tx.update), jax.jit(dosa.observe)
 
     def trial(rng: np.random.Generator) -> Iterator[tuple[float, float, float]]:
@@ -82,7 +82,7 @@ def algorithm_1(trials: int, radius: str, noise: float = 0.3, **options: Any) ->
 def horizon(trials: int, deviation: float, probes: int = 256) -> Coverage:
     """The long-horizon score of exact `v` from probes, against the same on every coordinate."""
     promotion = dosa.Promotion(tiers=("v",), candidates="tensors", interval=50, probes=probes // 4)
-    tx = dosa.scale_by_dosa("20%", promotion=promotion, b2=0.98)
+    tx = dosa.scale_by_dosa("20%", momentum=None, promotion=promotion, b2=0.98)
     update = jax.jit(tx.update)
 
     def trial(rng: np.random.Generator) -> Iterator[tuple[float, float, float]]:

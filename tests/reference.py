@@ -36,16 +36,13 @@ def updates(grads, v_from=None, b2=0.999, eps=1e-8, forget_early=False):
         yield grad / (np.sqrt(v) + eps)
 
 
-def averaged(directions, start=0, ramp=10, b1=0.9, nesterov=False):
-    """Steps with momentum from the index `start` on. At a `ramp` of 0 its decay is `b1` at once."""
+def averaged(directions, b1=0.9, nesterov=False):
+    """The steps that momentum makes of them."""
     momentum = 0.0
     for index, direction in enumerate(directions):
-        age = index - start
-        if age >= 0:
-            decay = min(b1, age / (age + ramp)) if ramp else b1
-            momentum = decay * momentum + (1 - decay) * direction
-            direction = decay * momentum + (1 - decay) * direction if nesterov else momentum
-        yield direction
+        decay = min(b1, index / (index + 10))
+        momentum = decay * momentum + (1 - decay) * direction
+        yield decay * momentum + (1 - decay) * direction if nesterov else momentum
 
 
 def scramble(x):

@@ -87,12 +87,25 @@ def share_of(state, tensor, tiers):
 
 
 def assert_pages_have_one_owner(state):
-    found = dosa.metrics(state)
-    for leaf_path, leaf in jax.tree.leaves_with_path(state):
-        if jax.tree_util.keystr(leaf_path).endswith("ledger.pages"):
-            owned = np.asarray(leaf)[np.asarray(leaf) > 0]
-            assert len(set(owned)) == len(owned) == found["pages_used"]
-            assert owned.max(initial=0) <= found["pages"]
+    for select in (stages.select for stages in find(state) if stages.select):
+        owned = np.asarray(select.ledger.pages)[np.asarray(select.ledger.pages) > 0]
+        assert len(set(owned)) == len(owned)
+        assert owned.max(initial=0) <= len(select.pool)
+
+
+def promoted_at_once(tier="v"):
+    return dosa.Promotion(score=lambda name, tier: 1.0, tiers=(tier,))
+
+
+def scanned(tx, grads):
+    """Every update, for gradients that are stacked along their first axis."""
+
+    def steps(grads):
+        params = jax.tree.map(lambda x: jnp.zeros_like(x[0]), grads)
+        step = lambda state, grad: tx.update(grad, state, params)[::-1]  # noqa: E731
+        return jax.lax.scan(step, tx.init(params), grads)[1]
+
+    return jax.tree.map(np.float32, jax.jit(steps)(grads))
 
 
 def moments(state, b1=0.9):

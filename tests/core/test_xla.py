@@ -10,8 +10,7 @@ import pytest
 
 import dosa_optax as dosa
 from benchmarks.harness import gpt
-from tests import reference
-from tests.support import abstract, gradient_stream, held, run, state_bytes, training_step
+from tests.support import abstract, gradient_stream, run, stages_of, state_bytes, training_step
 
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="figures of XLA's CPU back end")
 # The suite as a whole uses an older code generator, which compiles sooner.
@@ -37,7 +36,7 @@ def temporaries(tx, params):
 @pytest.mark.parametrize(
     ("shapes", "options", "limit"),
     [
-        ((4096, 4096), {"budget": None}, 0.1),
+        ((4096, 4096), {"budget": None, "promotion": False}, 0.1),
         ((4096, 4096), {}, 0.3),
         ((4096, 4096), {"budget": 0.0}, 0.02),
         ((4096, 4096), {"budget": "100%"}, 0.01),
@@ -50,7 +49,7 @@ def temporaries(tx, params):
 )
 def test_temporaries_are_a_fraction_of_the_model(shapes, options, limit):
     params = abstract(shapes)
-    tx = dosa.dosa(1e-3, **{"budget": "10%"} | options)
+    tx = dosa.dosa(1e-3, **{"budget": "10%", "promotion": True} | options)
     assert temporaries(tx, params) <= limit * state_bytes(params) / 4
 
 
@@ -58,7 +57,7 @@ def test_temporaries_are_a_fraction_of_the_model(shapes, options, limit):
 @pytest.mark.optimized
 def test_gradients_that_are_not_donated_are_not_copied():
     params = abstract({"embed": (8191, 768), "up": (768, 3072), "down": (3072, 768)})
-    tx = dosa.dosa(1e-3, budget="10%")
+    tx = dosa.dosa(1e-3, budget="10%", promotion=True)
     state, step = jax.eval_shape(tx.init, params), jax.jit(training_step(tx), donate_argnums=(0, 1))
     used = step.lower(params, state, params).compile(AS_USERS).memory_analysis().temp_size_in_bytes
     assert used + state_bytes(state) <= 1.1 * state_bytes(params) / 4
@@ -82,9 +81,9 @@ def test_a_whole_step_peaks_at_sgd_plus_the_budget():
         memory = lowered.compile(AS_USERS).memory_analysis()
         return memory.argument_size_in_bytes + memory.temp_size_in_bytes
 
-    allowed = 1.03 * (peak(optax.sgd(1e-3)) + dosa.plan(params).budget_bytes)
-    assert peak(dosa.dosa(1e-3, budget="10%")) <= allowed
-    assert peak(dosa.dosa(1e-3, alpha=0.75)) <= allowed
+    allowed = 1.03 * (peak(optax.sgd(1e-3)) + dosa.plan(params, "10%").budget_bytes)
+    assert peak(dosa.dosa(1e-3, budget="10%", promotion=True)) <= allowed
+    assert peak(dosa.dosa(1e-3, budget="10%", alpha=0.75)) <= allowed
 
 
 def test_the_program_is_flat_in_the_depth_of_a_stack():
@@ -107,7 +106,7 @@ def test_each_accelerators_path_gives_the_cpus_results(platform, options, monkey
     shapes = {"rows": (100, 64), "long": (3, 1111), "stack": (8, 40, 40), "kernel": (3, 3, 16, 32)}
     grads = gradient_stream(shapes, 8)
     tx = dosa.scale_by_dosa(
-        "60%",
+        "20%",
         momentum="int4",
         stacked={key: key == "stack" for key in shapes},
         promotion=dosa.Promotion(interval=3),
@@ -122,47 +121,13 @@ def test_each_accelerators_path_gives_the_cpus_results(platform, options, monkey
     theirs, their_state = run(tx, grads)
     jax.clear_caches()
     found = dosa.metrics(our_state)
-    assert min(found["v_share"], found["pooled_momentum_share"]) > 0.3
-    np.testing.assert_array_equal(our_state[2].ledger.pages, their_state[2].ledger.pages)
+    assert found["v_share"] > 0.3
+    np.testing.assert_array_equal(
+        *(stages_of(each).select.ledger.pages for each in (our_state, their_state))
+    )
     differences = np.concatenate(
         [np.ravel(x) for x in jax.tree.leaves(optax.tree.sub(ours, theirs))]
     )
     # A last bit in a sum can flip a rounding, by one level.
     assert np.quantile(np.abs(differences), 0.999) < 1e-5
     assert np.abs(differences).max() < 0.03
-
-
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-@pytest.mark.parametrize(
-    ("options", "tiers", "four_bytes"),
-    [
-        ({"budget": "10%"}, 1, False),
-        ({"momentum": "int8", "promotion": {"tiers": ("v16", "bfloat16")}}, 2, False),
-        ({"alpha": "global", "anchor": "8bit", "radius": "paper", "widths": 999}, 1, True),
-    ],
-    ids=["one tier", "two tiers", "paper"],
-)
-def test_the_step_has_a_loop_for_each_tier_on_a_tpu_and_none_on_a_gpu(
-    platform, options, tiers, four_bytes
-):
-    """Except for a tier of four bytes, whose whole passes would take too much memory."""
-    params = abstract({"a": (512, 512), "b": (512, 1024), "c": (512,)})
-    tx = dosa.dosa(1e-3, **{"budget": "20%"} | options)
-    arguments = params, jax.eval_shape(tx.init, params), params
-    module = jax.export.export(jax.jit(training_step(tx)), platforms=[platform])(*arguments)
-    # The other loop is the greedy fill, which runs only when a decision is due.
-    # Newer JAX also spells out a fallback loop for each cumulative sum.
-    text = module.mlir_module()
-    loops = text.count("stablehlo.while") - text.count("private @chlo.scan")
-    assert loops == 2 * tiers * (platform == "tpu" or four_bytes) + 1
-
-
-@pytest.mark.parametrize("path", ["cuda"], indirect=True)
-def test_the_gpus_pass_serves_a_scattered_few_of_many_tiles(path):
-    grads, promotion = gradient_stream((96, 64, 64), 5), dosa.Promotion(tiers=["v"], interval=3)
-    updates, state = run(dosa.scale_by_dosa("20%", stacked=True, promotion=promotion), grads)
-    promoted = [f"(root)[{layer}]" in held(state, "v") for layer in range(96)]
-    assert np.count_nonzero(np.diff(promoted)) > 10
-    for layer, has_v in enumerate(promoted):
-        *_, last = reference.updates([g[layer] for g in grads], v_from=3 if has_v else None)
-        np.testing.assert_allclose(updates[-1][layer], reference.clip(last, 1.0), atol=1e-4)

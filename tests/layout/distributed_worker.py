@@ -12,10 +12,12 @@ if __name__ == "__main__":
     jax.distributed.initialize(address, 2, index, coordinator_bind_address=address)
 
     import dosa_optax as dosa
-    from tests.support import gradient_stream, run
+    from tests.support import gradient_stream, run, stages_of
 
     promotion = dosa.Promotion(interval=2, tiers=("v",))
-    tx = dosa.scale_by_dosa("30%", promotion=promotion, sharding=dosa.Sharding(jax.P("x")))
+    tx = dosa.scale_by_dosa(
+        "30%", momentum=None, promotion=promotion, sharding=dosa.Sharding(jax.P("x"))
+    )
     grads = gradient_stream((128, 128), 4)
     expected, _ = run(tx, grads)
 
@@ -23,7 +25,7 @@ if __name__ == "__main__":
     rows = jax.NamedSharding(mesh, jax.P("x"))
     shards = [jax.make_array_from_callback(g.shape, rows, g.__getitem__) for g in grads]
     updates, state = run(tx, shards, state=tx.init(shards[0]))
-    assert not state[2].pool.is_fully_addressable
+    assert not stages_of(state).select.pool.is_fully_addressable
     gathered = multihost_utils.process_allgather(updates[-1], tiled=True)
     np.testing.assert_allclose(gathered, expected[-1], atol=1e-4)
     dosa.check_state(state)

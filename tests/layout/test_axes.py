@@ -1,5 +1,6 @@
-"""Experts, named kernel axes, and the matrices that `orthogonalize` selects."""
+"""Stacks, experts and kernels: which axes are a matrix's, marked or not."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 
 import dosa_optax as dosa
 from tests import reference
-from tests.stages.test_finish import muon
+from tests.moments.test_finish import muon
 from tests.support import abstract, gradient_stream, normal_tree, run
 
 EXPERTS = dosa.Stacked(True, axis=(0, 1))
@@ -21,6 +22,8 @@ def of_unequal_experts(shape, steps):
 @pytest.mark.parametrize(
     ("options", "order"),
     [
+        ({}, (0, 1, 2, 3)),
+        ({}, (0, 2, 1, 3)),
         ({"stacked": EXPERTS}, (0, 1, 2, 3)),
         ({"stacked": dosa.Stacked(True, axis=(2, 0))}, (1, 2, 0, 3)),
         ({"kernel_axes": {"*": (0, -1)}}, (2, 0, 1, 3)),
@@ -37,7 +40,7 @@ def test_each_expert_has_its_own_anchor_and_clip(options, order):
 
 
 def test_a_kernels_sides_may_be_named():
-    # By its shape alone this would be 80 by 40, with the heads among the inputs.
+    # By its shape alone this would be two matrices of 40 by 40.
     grads, options = gradient_stream((40, 2, 40), 1), {"kernel_axes": {"*": ((0, 2), 1)}}
     assert dosa.plan(grads[0], **options).rows[0].storage == "factored 1600x2"
     (found,), _ = run(dosa.scale_by_dosa("100%", orthogonalize=True, **options), grads)
@@ -110,28 +113,36 @@ def test_the_longest_side(budget):
         jax.eval_shape(tx.init, abstract((3 * 10**9, 64)))
 
 
-def test_biases_with_two_axes_are_passed_over():
-    params = abstract({"layers": {"kernel": (4, 64, 32, 64), "bias": (4, 32, 64)}})
-    plan = dosa.plan(params, stacked="layers/*", orthogonalize=["layers/*"])
-    assert plan.orthogonalized == ("layers/kernel",)
-    assert str(plan).count("orthogonalised") == 1
-
-
 @pytest.mark.parametrize(
-    ("hidden", "others"),
+    ("shape", "storage"),
     [
-        ("Dense_0/kernel Dense_9/kernel", "Dense_10/kernel"),
-        ("Block_0/MultiHeadAttention_0/out/kernel Block_0/Dense_1/kernel", "Embed_0/embedding"),
-        ("Block_0/Dense_1/kernel Dense_0/kernel", "Embed_0/embedding Dense_1/kernel"),
-        (
-            "model/layers/0/mlp/up_proj/kernel model/layers/0/self_attn/o_proj/kernel",
-            "model/embed_tokens/embedding lm_head/kernel model/layers/0/self_attn/q_norm/weight",
-        ),
-        ("h/0/attn/c_attn/kernel", "wte/embedding wpe/weight h/0/attn/c_attn/bias"),
-        ("encoder/layer/0/output/dense/kernel", "classifier/kernel embeddings/word/embedding"),
-        ("model.layers.0.mlp.up_proj.weight", "model.embed_tokens.weight lm_head.weight"),
+        ((12, 64, 256), "factored 12 of 64x256"),
+        ((64, 12, 256), "factored 12 of 64x256"),
+        ((4, 8, 64, 256), "factored 4x8 of 64x256"),
+        ((32, 4096, 8), "factored 32 of 4096x8"),
+        ((12, 256, 16, 16), "factored 12 of 256x256"),
+        ((256, 16, 16), "factored 256x256"),
+        ((768, 12, 64), "factored 12 of 768x64"),
+        ((3, 3, 64, 128), "factored 3x3 of 64x128"),
+        ((3, 3, 32, 32), "factored 3 of 96x32"),
+        ((1, 1, 768), "exact (vector)"),
     ],
 )
-def test_auto_picks_the_hidden_matrices(hidden, others):
-    params = abstract(dict.fromkeys(f"{hidden} {others}".split(), (64, 64)))
-    assert sorted(dosa.plan(params, orthogonalize="auto").orthogonalized) == sorted(hidden.split())
+def test_how_a_tensor_that_nobody_marked_is_read(shape, storage):
+    assert dosa.plan(abstract(shape)).rows[0].storage == storage
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_an_unmarked_scan_steps_as_a_marked_one_does(axis):
+    rng, shapes = np.random.default_rng(0), {"kernel": (6, 64, 256), "bias": (6, 256)}
+    loudness = np.float32(10.0 ** rng.uniform(-2, 2, (6, 256)))
+    grads = [
+        {"kernel": g["kernel"] * loudness[:, None], "bias": g["bias"] * loudness}
+        for g in gradient_stream(shapes, 3)
+    ]
+    grads = jax.tree.map(lambda x: np.moveaxis(x, 0, axis), grads)
+    found, expected = (
+        run(dosa.dosa(1.0, momentum="float32", stacked=each), grads)[0]
+        for each in (None, dosa.Stacked("*", axis=axis))
+    )
+    chex.assert_trees_all_close(found, expected, atol=1e-5)

@@ -75,7 +75,7 @@ def test_scanned_layers_train_and_serialise(stacked):
     start = linen_state(Scanned(), optimizer(stacked=stacked))
     state = fit_linen(start)
     assert state_bytes(state.opt_state) <= 0.2 * 2 * state_bytes(state.params)
-    assert ("kernel[2]" in str(dosa.report(state).rows)) == bool(stacked)
+    assert "kernel[2]" in str(dosa.report(state).rows)
     restored = serialization.from_bytes(start, serialization.to_bytes(state))
     chex.assert_trees_all_equal(restored.opt_state, state.opt_state)
 
@@ -127,7 +127,7 @@ def test_partition_inside_nnx_has_the_layout_of_bare_parameters():
     bare = inner.init({"bias": model.bias[...], "kernel": model.kernel[...]})
 
     def headers(state):
-        return [leaf.tolist() for leaf in jax.tree.leaves(state) if leaf.dtype == jnp.uint32]
+        return [leaf.tolist() for leaf in jax.tree.leaves(state) if leaf.dtype == jnp.uint8]
 
     assert headers(trainer.opt_state) == headers(bare) != []
     dosa.check_state(trainer.opt_state)
@@ -148,7 +148,7 @@ def test_lora_pays_only_for_its_adapters():
 @pytest.mark.parametrize("library", ["linen", "nnx"])
 def test_the_usual_recipes_shard_the_state_unaided(library):
     mesh = jax.make_mesh((8,), ("d",), (jax.sharding.AxisType.Auto,))
-    tx = dosa.dosa(1e-3, budget="25%")
+    tx = dosa.dosa(1e-3, budget="25%", promotion=True)
 
     def linen():
         dense = nn.Dense(2048, kernel_init=nn.with_partitioning(nn.initializers.zeros, ("d", None)))

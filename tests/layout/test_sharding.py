@@ -20,7 +20,7 @@ from jax.sharding import AxisType, NamedSharding
 
 import dosa_optax as dosa
 from tests import reference
-from tests.support import EVERY_OTHER_STEP, abstract, gradient_stream, run, training_step
+from tests.support import EVERY_OTHER_STEP, abstract, gradient_stream, run, stages_of, training_step
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs 8 devices")
 
@@ -31,7 +31,7 @@ LAYOUTS = {
     "tensor": ({"x": 8}, {"up": P(None, "x"), "heads": P(None, "x"), "bias": P()}),
     "both": ({"x": 2, "y": 4}, {"up": P("x", "y"), "heads": P("y", "x"), "bias": P("y")}),
 }
-SCATTER = {"alpha": 0.5, "sketch": dosa.Sketch(backend="scatter")}
+BLEND = {"alpha": 0.5}
 
 
 def make_mesh(sizes, kind=AxisType.Auto):
@@ -60,7 +60,9 @@ def train(tx, grads, step=None):
 def assert_same_run(found, expected):
     (params, state), (expected_params, expected_state) = jax.device_get((found, expected))
     assert dosa.metrics(state)["promotions"] > 0
-    np.testing.assert_array_equal(state[0][2].ledger.pages, expected_state[0][2].ledger.pages)
+    np.testing.assert_array_equal(
+        stages_of(state).select.ledger.pages, stages_of(expected_state).select.ledger.pages
+    )
     chex.assert_trees_all_close(params, expected_params, atol=1e-3)
     assert optax.tree.norm(optax.tree.sub(params, expected_params)) < 0.01
 
@@ -81,7 +83,7 @@ def assert_replicas_agree(state):
     ("layout", "kind", "options"),
     [
         ("fsdp", AxisType.Auto, {}),
-        ("fsdp", AxisType.Explicit, SCATTER),
+        ("fsdp", AxisType.Explicit, BLEND),
         pytest.param("tensor", AxisType.Auto, {"alpha": "per_tensor"}, marks=pytest.mark.slow),
         ("both", AxisType.Explicit, {}),
     ],
@@ -105,7 +107,7 @@ def test_sharded_parameters(layout, kind, options):
     assert same_shardings(params, jax.tree.map(lambda x: x.sharding, grads[0]))
     assert same_shardings(start, dosa.state_shardings(state, mesh))
     assert same_shardings(state, dosa.state_shardings(state, mesh))
-    plan = dosa.plan(GRADS[0], "25%", sharding=dosa.Sharding(specs), **options)
+    plan = dosa.plan(GRADS[0], tx)
     per_device = sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(state))
     assert per_device <= 1.25 * plan.budget_bytes / 8 + plan.floor_bytes
     # Less than one device's part of the smallest matrix.
@@ -140,7 +142,7 @@ def test_sharded_parameters_work_without_specs(kind, jit):
 def test_an_explicit_mesh_keeps_the_states_types(budget):
     sizes, specs = LAYOUTS["both"]
     mesh = make_mesh(sizes, AxisType.Explicit)
-    params, tx = put(GRADS[0], specs, mesh), dosa.dosa(0.1, budget=budget)
+    params, tx = put(GRADS[0], specs, mesh), dosa.dosa(0.1, budget=budget, promotion=True)
     with jax.set_mesh(mesh):
         state = jax.jit(tx.init)(params)
         updates, after = jax.eval_shape(tx.update, params, state, params)
@@ -212,7 +214,7 @@ def test_state_saved_on_eight_devices_restores_on_four_and_one(tmp_path):
             )
             restored = manager.restore(3, args=ocp.args.StandardRestore(template))
             dosa.check_state(restored)
-            assert len(restored[0][2].pool.sharding.device_set) == devices
+            assert len(stages_of(restored).select.pool.sharding.device_set) == devices
             chex.assert_trees_all_equal(*jax.device_get((restored, state)))
             moved = put(jax.device_get(params), specs, mesh)
             assert_same_run(step(moved, restored, put(GRADS[3], specs, mesh)), expected)
@@ -227,7 +229,7 @@ def test_converting_and_rounding_keep_the_sharding():
         halves = optax.tree.cast(params, jnp.bfloat16)
         rounded = jax.jit(dosa.apply_updates)(halves, params, jax.random.key(0))
     assert dosa.metrics(converted)["pages_used"] > 0
-    assert converted[0][2].pool.sharding.spec[1] == "x"
+    assert stages_of(converted).select.pool.sharding.spec[1] == "x"
     assert rounded["up"].sharding.is_equivalent_to(params["up"].sharding, 2)
 
 
@@ -239,7 +241,7 @@ def test_two_processes_agree():
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "", "JAX_NUM_CPU_DEVICES": "2"}
     workers = [
         subprocess.Popen(
-            [sys.executable, "-m", "tests.distributed_worker", address, str(index)],
+            [sys.executable, "-m", "tests.layout.distributed_worker", address, str(index)],
             env=environment,
             stdout=subprocess.PIPE,
             text=True,
@@ -258,9 +260,11 @@ def test_two_processes_agree():
 
 def test_stripes_follow_the_numpy_reference():
     grads, promotion = gradient_stream((128, 96), 5), {"score": lambda *_: 1.0, "tiers": ["v"]}
-    tx = dosa.scale_by_dosa("90%", promotion=promotion, sharding=dosa.Sharding(P("x", "y")))
+    tx = dosa.scale_by_dosa(
+        "90%", momentum=None, promotion=promotion, sharding=dosa.Sharding(P("x", "y"))
+    )
     updates, state = run(tx, grads)
-    assert state[2].pool.shape[1] % 8 == 0 < dosa.metrics(state)["pages_used"]
+    assert stages_of(state).select.pool.shape[1] % 8 == 0 < dosa.metrics(state)["pages_used"]
     expected = [reference.clip(d, 1.0) for d in reference.updates(grads, v_from=1)]
     np.testing.assert_allclose(updates, expected, atol=1e-4)
 
@@ -281,14 +285,17 @@ def test_wrappers_buffers_follow_the_parameters():
     assert shardings.mini_step.is_fully_replicated
 
 
-def test_more_devices_than_stripes_warns_with_the_cost():
+def test_more_devices_than_stripes_is_refused_with_the_cost():
     mesh, shapes = jax.sharding.AbstractMesh((256,), ("x",)), abstract((8192, 8192))
     state = jax.eval_shape(optimizer(P("x")).init, shapes)
-    with pytest.warns(UserWarning, match=r"MiB of DOSA's state is replicated.*stripes=256"):
+    with pytest.raises(ValueError, match=r"MiB of DOSA's state would be replicated.*stripes=256"):
         dosa.state_shardings(state, mesh)
-    tx = dosa.dosa(0.1, budget="10%", sharding=dosa.Sharding(P("x"), stripes=256))
+    tx = dosa.dosa(0.1, budget="10%", promotion=True, sharding=dosa.Sharding(P("x"), stripes=256))
     state = jax.eval_shape(tx.init, shapes)
-    assert "x" in dosa.state_shardings(state, mesh)[0][2].pool.spec
+    specs = (each.spec for each in jax.tree.leaves(dosa.state_shardings(state, mesh)))
+    assert all(
+        "x" in spec for spec, x in zip(specs, jax.tree.leaves(state), strict=True) if x.size > 2**20
+    )
 
 
 SHARD = 2048 * 2048 // 8

@@ -1,22 +1,17 @@
 """Narrow formats against float32 momentum, where the gradient is sparse, spiky or slow."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 
 import dosa_optax as dosa
-from tests.support import abstract, rms
+from tests.support import rms, scanned
 
 
 def steps_of(momentum, grads, **options):
     """Every update of a tensor, for a stack of gradients."""
-    tx = dosa.scale_by_dosa(0.9, momentum=momentum, promotion=False, **options)
-    scan = functools.partial(jax.lax.scan, lambda state, g: tx.update(g, state)[::-1])
-    return np.float32(jax.jit(lambda grads: scan(tx.init(grads[0]), grads)[1])(grads))
+    return scanned(dosa.scale_by_dosa(None, momentum=momentum, promotion=False, **options), grads)
 
 
 def lookups(shape, rng, share, steps=150):
@@ -88,28 +83,26 @@ def test_all_of_the_weight_decay_reaches_bfloat16_weights(weight_decay):
     assert arrived == pytest.approx(-(2.0**-10) * weight_decay * 0.03, rel=0.05)
 
 
-def test_auto_picks_a_format_that_suits_b1_and_a_bad_pair_warns():
-    shapes, cases = (
-        abstract((2048, 2048)),
-        [("10%", 0.95), ("10%", 0.99), ("20%", 0.99), ("5%", 0.95)],
-    )
-    names = [dosa.plan(shapes, budget, b1=b1).momentum for budget, b1 in cases]
-    assert names == ["int4", "rank8", "int8", "rank8"]
-    with pytest.warns(UserWarning, match="b1=0.99.*`momentum='int4'`.*'int8'"):
-        dosa.dosa(1e-3, b1=0.99, momentum="int4")
-
-
-def test_an_injected_b1_shapes_one_state_in_and_out_of_jit():
-    tx, params = optax.inject_hyperparams(dosa.dosa)(1e-3, b1=0.99), jnp.ones((256, 256))
-    assert jax.tree.structure(tx.init(params)) == jax.tree.structure(
-        jax.eval_shape(tx.init, params)
-    )
-
-
 def test_equal_tensors_do_not_share_their_noise():
     grads = np.random.default_rng(0).normal(size=(30, 128, 128)).astype(np.float32)
     tx = dosa.scale_by_dosa(0.9, momentum="int4", promotion=False)
-    scan = functools.partial(jax.lax.scan, lambda state, g: tx.update([g, g], state)[::-1])
-    errors = np.array(scan(tx.init([grads[0]] * 2), grads)[1]) - steps_of("float32", grads)
+    errors = np.array(scanned(tx, [grads, grads])) - steps_of("float32", grads)
     # They round the same values at first, which alone would correlate errors with shared noise.
     assert abs(np.corrcoef(errors[:, 10:].reshape(2, -1))[0, 1]) < 0.1
+
+
+@pytest.mark.parametrize("momentum", ["int2", "int4", "int8", "rank2", "float32"])
+def test_an_outlier_is_saturated_and_not_dropped(momentum):
+    grads = np.random.default_rng(0).normal(size=(41, 64, 64)).astype(np.float32)
+    grads[30, 3, 5] = 1e9
+    moved = steps_of(momentum, grads)[30:, 3, 5].sum()
+    # Alone in its row and its column, it has a direction of 1 / sqrt(30**-0.8), less the clip.
+    assert moved > 1.5
+
+
+@pytest.mark.parametrize("momentum", ["int4", "rank2"])
+def test_gradients_that_are_all_outliers_still_move_the_weights(momentum):
+    signs = np.random.default_rng(0).choice(np.float32([-1, 1]), (64, 64))
+    grads = np.float32([1e-7] * 20 + [-1.0] * 5)[:, None, None] * signs
+    found, expected = (steps_of(each, grads)[20:] * signs for each in (momentum, "float32"))
+    assert found.mean() < expected.mean() + 0.05 < 0.5

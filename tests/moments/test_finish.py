@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import dosa_optax as dosa
-from dosa_optax._step import finish
+from dosa_optax._moments import finish
 from tests import reference
 from tests.support import abstract, gradient_stream, normal_tree, rms, run, state_bytes
 
@@ -39,7 +39,7 @@ def test_every_kind_of_kernel_is_orthogonalised_as_its_matrix():
 @pytest.mark.parametrize(("momentum", "least"), [("float32", 0.9999), ("int4", 0.9)])
 def test_compressed_momentum_is_orthogonalised(momentum, least):
     grads = gradient_stream((128, 64), 30)
-    tx = dosa.scale_by_dosa(0.9, momentum=momentum, orthogonalize=True, promotion={"max_total": 0})
+    tx = dosa.scale_by_dosa(0.9, momentum=momentum, orthogonalize=True, promotion=False)
     directions = (reference.clip(d, 1.0) for d in reference.updates(grads, forget_early=True))
     *_, ahead = reference.averaged(directions, nesterov=True)
     found = run(tx, grads)[0][-1]

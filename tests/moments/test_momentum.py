@@ -1,4 +1,4 @@
-"""Dense momentum and the pool's formats, against NumPy."""
+"""Momentum's formats, against NumPy."""
 
 import chex
 import jax
@@ -8,14 +8,11 @@ import optax
 import pytest
 
 import dosa_optax as dosa
-from dosa_optax._paper import sketch
-from dosa_optax._pool import tiers
-from dosa_optax._step.packing import Packing
+from dosa_optax._core.packing import Packing
 from tests import reference
-from tests.support import abstract, gradient_stream, rms, run
+from tests.support import abstract, gradient_stream, rms, run, scanned, stages_of
 
 pytestmark = pytest.mark.usefixtures("strict_ranks")
-NO_POOL = dosa.Promotion(max_total=0)
 
 
 def expected_steps(grads, nesterov=False):
@@ -24,7 +21,7 @@ def expected_steps(grads, nesterov=False):
 
 
 def with_momentum(name, **options):
-    return dosa.scale_by_dosa("90%", momentum=name, promotion=NO_POOL, **options)
+    return dosa.scale_by_dosa(None, momentum=name, promotion=False, **options)
 
 
 @pytest.mark.parametrize("nesterov", [False, True])
@@ -60,14 +57,20 @@ def test_two_bits_follow_the_sum_of_the_steps():
     assert 0.8 < np.mean(moved * signal) / np.mean(expected * signal) < 1
 
 
-def test_a_long_matrix_samples_its_shorter_factor_closely():
+@pytest.mark.parametrize("shape", [(2047, 64), (2048, 64), (64, 2048), (4100, 63), (16385, 64)])
+def test_every_line_of_a_long_matrix_counts_in_both_factors(shape):
     rng = np.random.default_rng(0)
-    scale = np.exp(rng.normal(size=(2048, 1)) / 2 + rng.normal(size=(1, 64)))
-    grads = list(np.float32(scale * rng.normal(size=(200, 2048, 64))))
-    updates, expected = run(with_momentum("float32"), grads)[0], expected_steps(grads)
-    assert 0 < rms(updates[-1] - expected[-1]) < 0.05 * rms(expected[-1])
-    # Until the allowance for unseen lines has faded, quiet columns err on the short side.
-    assert np.all(np.std(updates[20], axis=0) < 1.1 * np.std(expected[20], axis=0))
+    scale = np.exp(rng.normal(size=(shape[0], 1)) + rng.normal(size=(1, shape[1])))
+    grads = list(np.float32(scale * rng.normal(size=(4, *shape))))
+    updates, _ = run(with_momentum("float32"), grads)
+    np.testing.assert_allclose(updates, expected_steps(grads), atol=2e-5)
+
+
+def test_bfloat16_momentum_decays_at_a_b1_that_is_lost_in_its_last_bit():
+    grads = np.ones((11000, 33, 32), np.float32)
+    grads[10000:, :, 16:] = 0
+    last = scanned(with_momentum("bfloat16", b1=0.999, clipping_threshold=None), grads)[[9999, -1]]
+    assert last[1, :, 16:].mean() / last[0, :, 16:].mean() == pytest.approx(0.999**1000, rel=0.02)
 
 
 @pytest.mark.parametrize(
@@ -75,7 +78,7 @@ def test_a_long_matrix_samples_its_shorter_factor_closely():
     [("3%", "rank8"), ("5%", "int2"), ("10%", "int4"), ("20%", "int8"), ("40%", "bfloat16")],
 )
 def test_auto_takes_the_widest_format_that_leaves_a_pool(budget, name):
-    plan = dosa.plan(abstract((2048, 2048)), budget)
+    plan = dosa.plan(abstract((2048, 2048)), budget, promotion=True)
     assert plan.momentum == name
     assert plan.pool_bytes > 0.15 * plan.budget_bytes
 
@@ -92,30 +95,12 @@ def test_packed_words_hold_neighbours_from_the_lowest_bits_up(bits, axis):
     assert int(words[0, 0]) % 2 ** (bits * packing.fields) == word
 
 
-@pytest.mark.parametrize(("nbytes", "spacing"), [(1, 4 / 127), (2, 2.0**-7), (4, 0.0)])
-@pytest.mark.parametrize("value", [1.2345678, -1.987654])
-def test_the_pools_formats_round_to_a_neighbour_without_bias(nbytes, spacing, value):
-    noise, peak = jnp.linspace(0, 1, 4096, endpoint=False), jnp.float32(4)
-    words = tiers.encode(jnp.full(4096, value), nbytes, peak, noise)
-    found = np.float64(tiers.decode(tiers.to_planes(words, nbytes, jnp.uint8), nbytes, peak))
-    assert np.ptp(found) == pytest.approx(spacing, rel=1e-5)
-    assert abs(found.mean() - np.float32(value)) <= spacing / 2000
-
-
-@pytest.mark.parametrize("rows", [40, 37, 200])
-def test_a_fold_of_whole_rows_is_the_flat_one(rows):
-    x, matrix = gradient_stream((rows, 6), 1)[0], reference.sketch_matrix(rows * 6, 30, 9, "fold")
-    folded = sketch.fold(jnp.asarray(x), 5, 9, lambda part: part)
-    np.testing.assert_allclose(folded.ravel(), matrix @ x.ravel(), atol=1e-4)
-    decoded = (matrix.T @ np.ravel(folded)).reshape(x.shape)
-    np.testing.assert_allclose(sketch.unfold(folded, rows - 10, 9, 10), decoded[10:], atol=1e-6)
-
-
 def test_mu_dtype_is_adamws():
     grads = gradient_stream({"w": (40, 48), "b": (48,)}, 20)
     ours, state = run(dosa.scale_by_dosa("100%", mu_dtype=jnp.bfloat16), grads)
     theirs, adam = run(optax.scale_by_adam(mu_dtype=jnp.bfloat16), grads)
-    chex.assert_trees_all_equal_dtypes((state[3].mu, state[0].nu), (adam.mu, adam.nu))
+    anchor, *_, last = stages_of(state)
+    chex.assert_trees_all_equal_dtypes((last.mu, anchor.nu), (adam.mu, adam.nu))
     chex.assert_trees_all_close(ours, theirs, atol=0.02)
 
 

@@ -7,16 +7,14 @@ import pytest
 
 import dosa_optax as dosa
 from tests import reference
-from tests.support import gradient_stream, held, rms, run
+from tests.support import gradient_stream, held, rms, run, stages_of
 
 pytestmark = pytest.mark.usefixtures("strict_ranks")
 SHAPE = (72, 48)
 
 
 def in_rank(rank, **options):
-    """A budget with no room for a pool."""
-    size = dosa.plan(np.ones(SHAPE), 0.0).total_bytes + 4 * rank * sum(SHAPE)
-    return dosa.scale_by_dosa(f"{size}B", momentum=f"rank{rank}", **options)
+    return dosa.scale_by_dosa(None, momentum=f"rank{rank}", promotion=False, **options)
 
 
 RANK_2 = in_rank(2)
@@ -33,7 +31,8 @@ def oscillating(steps, amplitude=2.0):
 
 def stored(state):
     """The rows' basis and the momentum in the columns', then the other way round."""
-    sides = state[3].mu.reshape(SHAPE[0], -1), state[3].factor.reshape(SHAPE[1], -1)
+    last = stages_of(state).blend
+    sides = last.mu.reshape(SHAPE[0], -1), last.factor.reshape(SHAPE[1], -1)
     return [np.split(np.float64(side), 2, axis=1) for side in sides]
 
 
@@ -42,7 +41,7 @@ def expected_step(state, direction, nesterov=False):
     on_rows, on_columns = u @ u.T, v @ v.T
     momentum = u @ mu.T + mv @ v.T - (on_rows @ mv @ v.T + u @ mu.T @ on_columns) / 2
     inside = on_rows @ direction + direction @ on_columns - on_rows @ direction @ on_columns
-    count = int(state[0].count)
+    count = int(dosa.metrics(state)["step"])
     decay = min(0.9, count / (count + 10))
     return direction + decay ** (1 + nesterov) * (momentum - inside)
 
@@ -67,7 +66,7 @@ def test_a_step_averages_inside_the_bases_and_is_plain_outside(nesterov):
     *_, direction = reference.updates(grads, forget_early=True)
     expected = expected_step(state, reference.clip(direction, 1.0), nesterov)
     np.testing.assert_allclose(update(grads[-1], state, grads[0])[0], expected, atol=1e-4)
-    basis = np.float64(state[3].mu[:, 0, :2])
+    basis = stored(state)[0][0]
     np.testing.assert_allclose(basis.T @ basis, np.eye(2), atol=0.01)
 
 
@@ -100,7 +99,7 @@ def test_one_bad_element_leaves_the_other_weights_alone(bad):
 def test_stacks_attention_kernels_and_float16_step_as_matrices_do():
     layers = [oscillating(12, amplitude)[0] for amplitude in (2.0, 0.5)]
     stacks = [np.stack(pair).reshape(2, 72, 4, 12) for pair in zip(*layers, strict=True)]
-    tx = dosa.scale_by_dosa("90%", momentum="rank2", stacked="stack", promotion={"max_total": 0})
+    tx = dosa.scale_by_dosa("90%", momentum="rank2", stacked="stack", promotion=False)
     grads = [{"stack": s, "half": np.float16(g)} for s, g in zip(stacks, layers[0], strict=True)]
     last = run(tx, grads)[0][-1]
     expected = [run(RANK_2, each, wrap=lambda _: UPDATE)[0][-1] for each in layers]
@@ -125,12 +124,13 @@ def test_convert_keeps_a_momentum_of_low_rank():
     grads, dense = [np.float32(pattern)] * 20, dosa.scale_by_dosa("100%")
     state = dosa.convert(run(dense, grads)[1], RANK_2, grads[0])
     back = dosa.convert(state, dense, grads[0])
-    chex.assert_trees_all_close(back[3].mu, (1 - 0.9**20) * grads[0], atol=0.02)
+    chex.assert_trees_all_close(stages_of(back).blend.mu, (1 - 0.9**20) * grads[0], atol=0.02)
 
 
 def test_the_budget_sets_the_rank():
     # A rank costs 4 (512 + 512) bytes, or 0.195%, and the floor as much again.
-    names = [dosa.plan(np.ones((512, 512)), budget).momentum for budget in (0.004, 0.005, 0.013)]
+    shape, budgets = np.ones((512, 512)), (0.004, 0.005, 0.013)
+    names = [dosa.plan(shape, budget, promotion=True).momentum for budget in budgets]
     assert names == [None, "rank1", "rank4"]
 
 

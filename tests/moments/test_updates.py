@@ -9,7 +9,7 @@ import pytest
 
 import dosa_optax as dosa
 from tests import reference
-from tests.support import gradient_stream, held, rms, run
+from tests.support import gradient_stream, held, run
 
 pytestmark = pytest.mark.usefixtures("strict_ranks")
 
@@ -23,7 +23,9 @@ class VariantsTest(chex.TestCase):
     def test_a_promoted_page_follows_numpy(self):
         grads = gradient_stream((48, 64), 12)
         promotion = dosa.Promotion(interval=4, tiers=("v",), candidates="tensors")
-        tx = dosa.scale_by_dosa("90%", promotion=promotion, b2=0.8, clipping_threshold=0.9)
+        tx = dosa.scale_by_dosa(
+            "90%", momentum=None, promotion=promotion, b2=0.8, clipping_threshold=0.9
+        )
         updates, state = run(tx, grads, wrap=self.variant)
         assert held(state, "v") == {"(root)": 1.0}
         expected = reference.updates(grads, v_from=4, b2=0.8)
@@ -36,39 +38,13 @@ class VariantsTest(chex.TestCase):
         close(updates, (reference.clip(update, 1.0) for update in reference.updates(grads)))
 
 
-def promoted_at_once(*tiers):
-    return dosa.Promotion(score=lambda name, tier: 1.0, tiers=tiers)
-
-
-@pytest.mark.parametrize(
-    ("tier", "with_v", "nesterov", "tolerance"),
-    [("float32", False, True, 2e-4), ("bfloat16", True, False, 2e-2), ("int8", True, False, 0.1)],
-)
-def test_pooled_momentum_follows_numpy(tier, with_v, nesterov, tolerance):
-    grads = gradient_stream((64, 64), 40)
-    promotion = promoted_at_once(tier, *["v"] * with_v)
-    tx = dosa.scale_by_dosa("99%", promotion=promotion, nesterov=nesterov, clipping_threshold=0.9)
-    updates, _ = run(tx, grads)
-    directions = (reference.clip(d, 0.9) for d in reference.updates(grads, 1 if with_v else None))
-    expected = list(reference.averaged(directions, start=1, ramp=3, nesterov=nesterov))
-    close(updates, expected, tolerance)
-    assert abs(np.mean(np.array(updates) - expected)) < tolerance / 100
-
-
-def test_a_16_bit_v_follows_numpy():
-    grads = gradient_stream((64, 64), 200)
-    tx = dosa.scale_by_dosa("50%", promotion=promoted_at_once("v16"), clipping_threshold=None)
-    ratios = run(tx, grads)[0][-1] / list(reference.updates(grads, v_from=1))[-1]
-    # Each of 200 roundings has a deviation of at most 2**-8 in v, and so of half that here.
-    assert np.std(ratios) < 2**-9 * 200**0.5 / 2
-    assert np.mean(ratios) == pytest.approx(1, abs=5e-4)
-
-
 @pytest.mark.parametrize("pinned", ["float32", "bfloat16", "int8"])
 def test_pinned_moments_are_dense_and_follow_numpy(pinned):
     grads = gradient_stream((64, 64), 40)
     pins = dosa.Pins(v=pinned != "float32", **{pinned: True})
-    updates, state = run(dosa.scale_by_dosa("99%", pins=pins, clipping_threshold=None), grads)
+    updates, state = run(
+        dosa.scale_by_dosa(None, momentum=None, pins=pins, clipping_threshold=None), grads
+    )
     v = reference.debiased_averages((g**2 for g in grads), 0.999)
     directions = (
         (g / np.sqrt(v) for g, v in zip(grads, v, strict=True))
@@ -80,15 +56,10 @@ def test_pinned_moments_are_dense_and_follow_numpy(pinned):
     assert dosa.metrics(state)["pages"] == 0
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{"pins": dosa.Pins(int8=True)}, {"promotion": promoted_at_once("int8")}],
-    ids=["dense", "pooled"],
-)
-def test_int8_momentum_decays_where_the_gradient_stops(options):
+def test_int8_momentum_decays_where_the_gradient_stops():
     first = np.ones((64, 64), np.float32)
     later = first * (np.arange(64) < 32)[None].astype(np.float32)
-    tx = dosa.scale_by_dosa("50%", clipping_threshold=None, **options)
+    tx = dosa.scale_by_dosa("50%", clipping_threshold=None, momentum="int8", promotion=False)
     updates, _ = run(tx, [first] * 30 + [later] * 100)
     assert abs(np.mean(updates[-1][:, 32:])) < 1e-3
 
@@ -96,12 +67,12 @@ def test_int8_momentum_decays_where_the_gradient_stops(options):
 @pytest.mark.parametrize(
     ("shape", "matrix", "stacked"),
     [
-        ((3, 3, 16, 40), (144, 40), False),
+        ((3, 3, 16, 40), (3, 48, 40), False),
         ((48, 4, 12), (48, 48), False),
         ((4, 12, 48), (48, 48), False),
         ((700, 2), (700, 2), False),
         ((3, 40, 48), (3, 40, 48), True),
-        ((3, 40, 48), (120, 48), False),
+        ((3, 40, 48), (3, 40, 48), False),
     ],
 )
 def test_any_rank_is_factored(shape, matrix, stacked):
@@ -138,67 +109,6 @@ def test_the_full_budget_is_adamw(options, clipping):
     chex.assert_trees_all_close(ours, theirs, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("momentum", [None, "int4"])
-def test_scale_by_dosa_is_the_chain_of_its_stages(momentum):
-    grads = gradient_stream({"w": (64, 96), "b": (96,)}, 6)
-    promotion = dosa.Promotion(interval=2, probes=16)
-    whole = dosa.scale_by_dosa("60%", alpha=0.5, promotion=promotion, momentum=momentum)
-    _, sketches, pool, _ = (stage.blueprint.nbytes for stage in whole.init(grads[0]))
-    chained = optax.chain(
-        dosa.factored_anchor(momentum=momentum),
-        dosa.sketch_moments(f"{sketches}B", sketch=dosa.Sketch(moments="v")),
-        dosa.lcb_select(f"{pool}B", promotion=promotion, momentum=momentum),
-        dosa.anchored_blend(0.5, momentum=momentum),
-    )
-    (ours, state), (theirs, _) = run(whole, grads), run(chained, grads)
-    assert dosa.metrics(state)["promotions"] > 0
-    chex.assert_trees_all_equal(ours, theirs)
-
-
-def test_the_stages_work_with_their_defaults():
-    grads = gradient_stream({"w": (128, 128)}, 11)
-    stages = dosa.factored_anchor, dosa.sketch_moments, dosa.lcb_select, dosa.anchored_blend
-    updates, state = run(optax.chain(*(stage() for stage in stages)), grads)
-    short, _ = run(optax.chain(dosa.factored_anchor(), dosa.anchored_blend()), grads)
-    assert dosa.metrics(state)["promotions"] > 0
-    chex.assert_trees_all_close(updates[:10], short[:10], rtol=1e-5)
-    assert not np.allclose(updates[10]["w"], short[10]["w"])
-
-
-@pytest.mark.parametrize("backend", ["fold", "scatter"])
-def test_the_blend_follows_equation_8(backend):
-    grads = gradient_stream((40, 64), 5)
-    tx = optax.chain(
-        dosa.factored_anchor(),
-        dosa.sketch_moments("50%", widths=700, sketch=dosa.Sketch(backend=backend, seed=5)),
-        dosa.anchored_blend(lambda count: 0.5 + count / 10, floor=0.2),
-    )
-    seed = 0
-    for part in (5, 0):
-        seed = reference.scramble((seed + 0x9E3779B9 + part) % 2**32)
-    sketch = reference.sketch_matrix(40 * 64, 700, seed, backend)
-    exact = reference.debiased_averages((g**2 for g in grads), 0.999)
-    expected = []
-    for count, (grad, v, anchor) in enumerate(
-        zip(grads, exact, reference.factored_estimates(grads), strict=True)
-    ):
-        decoded = (sketch.T @ (sketch @ v.ravel())).reshape(v.shape)
-        blended = np.maximum(anchor + (0.5 + count / 10) * (decoded - anchor), 0.2 * anchor)
-        expected.append(reference.clip(grad / (np.sqrt(blended) + 1e-8), 1.0))
-    close(run(tx, grads)[0], expected, 2e-3)
-
-
-@pytest.mark.parametrize("shape", [(96, 64), (5, 2999)], ids=["whole rows", "long rows"])
-def test_clipping_is_exact_with_part_of_a_tensor_promoted(shape):
-    grads = gradient_stream({"w": shape, "b": (8,)}, 6)
-    promotion = dosa.Promotion(interval=2, tiers=("v",))
-    tx = dosa.scale_by_dosa("45%", promotion=promotion, clipping_threshold=0.1)
-    updates, state = run(tx, grads)
-    assert 0 < dosa.metrics(state)["v_share"] < 0.9
-    assert rms(updates[-1]["w"]) == pytest.approx(0.1, rel=1e-4)
-    assert rms(updates[-1]["b"]) == pytest.approx(0.1, rel=1e-4)
-
-
 @pytest.mark.parametrize(("anchor", "error"), [("8bit", 0.06), ("rank3", 0.02)])
 def test_other_anchors_track_a_v_that_does_not_factor(anchor, error):
     rng = np.random.default_rng(0)
@@ -233,21 +143,3 @@ def test_weight_decay_is_masked_and_scaled_in_every_tier(as_function):
     for name in names:
         np.testing.assert_array_equal(at_zero[name], 0)
         np.testing.assert_allclose(at_half[name], -0.05 * mask[name], rtol=1e-6)
-
-
-@pytest.mark.parametrize("tier", ["v", "int8"])
-def test_a_late_promotion_does_not_jolt_the_update(tier):
-    grads = gradient_stream((48, 64), 8) * 126
-    tx = dosa.scale_by_dosa("90%", promotion=dosa.Promotion(interval=1000, tiers=(tier,)))
-    updates, state = run(tx, grads)
-    sizes = np.array([rms(update) for update in updates[991:]])
-    assert held(state, tier)
-    assert np.isfinite(sizes).all()
-    steps = sizes[1:] / sizes[:-1]
-    assert steps.max() < 1.15
-    if tier == "v":
-        # A new `v` tames loud coordinates at once and lifts quiet ones slowly. The rule dips so.
-        exact = [rms(reference.clip(d, 1.0)) for d in reference.updates(grads, v_from=1000)]
-        np.testing.assert_allclose(sizes, exact[991:], rtol=1e-3)
-    else:
-        assert steps.min() > np.exp(-0.3)

@@ -7,7 +7,7 @@ import pytest
 import dosa_optax as dosa
 from benchmarks.harness import gpt
 from examples.train_cifar import ResNet18
-from tests.support import abstract, state_bytes
+from tests.support import abstract, stages_of, state_bytes
 
 
 def resnet_shapes():
@@ -76,7 +76,7 @@ def test_the_floor_of_distilgpt2_is_under_half_a_percent():
     params = gpt.param_shapes(gpt.DISTILGPT2)
     floor = state_bytes(jax.eval_shape(dosa.scale_by_dosa(0.0).init, params))
     assert floor <= 0.005 * 2 * state_bytes(params)
-    below = dosa.plan(params, "0.01%")
+    below = dosa.plan(params, "0.15%")
     assert below.total_bytes == below.floor_bytes == floor
     assert "runs at the floor" in str(below)
     assert "runs at the floor" not in str(dosa.plan(params))
@@ -101,7 +101,7 @@ def test_plan_shows_every_tensor_and_how_it_is_stored():
     shapes = {"attention": (768, 12, 64), "bias": (768,), "gate": (8, 8), "layers": (4, 64, 96)}
     plan = dosa.plan(abstract(shapes), stacked=lambda p: {name: name == "layers" for name in p})
     assert {row.name: (row.storage, row.anchor_bytes) for row in plan.rows} == {
-        "attention": ("factored 768x768", 4 * (768 + 768)),
+        "attention": ("factored 12 of 768x64", 4 * 12 * (768 + 64)),
         "bias": ("exact (vector)", 8 * 768),
         "gate": ("exact (small)", 8 * 64),
         "layers": ("factored 4 of 64x96", 4 * 4 * (64 + 96)),
@@ -114,7 +114,7 @@ ONLY_A = {"a": True, "b": False}
 
 
 def test_pins_hold_tensors_exact_or_at_the_floor():
-    exact, rest = dosa.plan(TWO, pins=dosa.Pins(exact=ONLY_A)).rows
+    exact, rest = dosa.plan(TWO, promotion=True, pins=dosa.Pins(exact=ONLY_A)).rows
     assert (exact.anchor_bytes, exact.blocks) == (8 * 256**2, 0)
     assert rest.blocks > 0
     floor, rest = dosa.plan(TWO, "100%", pins=dosa.Pins(floor=ONLY_A)).rows
@@ -128,12 +128,10 @@ def test_pins_beyond_the_budget_give_both_sizes(pin, budget):
         dosa.plan(TWO, budget, pins=dosa.Pins(**{pin: ONLY_A}))
 
 
-def test_an_unused_rule_costs_no_state():
-    def parts(**options):
-        state = jax.eval_shape(dosa.scale_by_dosa(**options).init, TWO)
-        return [state_bytes(stage) for stage in state]
+def test_what_is_not_asked_for_costs_no_state():
+    def stages(**options):
+        return stages_of(jax.eval_shape(dosa.dosa(1e-3, **options).init, TWO))
 
-    assert parts()[1] == parts(budget=0.0)[2] == 8
-    # One byte stands for each tensor's missing momentum.
-    assert parts(momentum=None)[3] == 8 + 2
-    assert parts(alpha="lcb")[3] > parts(alpha="global")[3] > parts(alpha=0.5)[3] == 8
+    assert stages().sketch is stages().select is stages(budget=0.0, promotion=True).select is None
+    sizes = [state_bytes(stages(alpha=alpha).blend) for alpha in ("lcb", "global", 0.5, None)]
+    assert sizes[0] > sizes[1] > sizes[2] == sizes[3]

@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 import dosa_optax as dosa
-from tests.support import abstract, gradient_stream, run
+from tests.support import abstract, gradient_stream, run, stages_of
 
 PARAMS = abstract({"embed": (4096, 64), "layers": {"up": (4, 64, 128), "down": (4, 128, 64)}})
 
@@ -48,9 +48,9 @@ def test_mistakes_are_named(options, message):
         state_for(**options)
 
 
-def test_a_floor_far_above_the_budget_warns():
-    with pytest.warns(UserWarning, match="far above `budget`.*'embed'.*`stacked`"):
-        jax.eval_shape(dosa.dosa(1e-3, stacked=True).init, PARAMS)
+def test_a_floor_far_above_the_budget_is_refused():
+    with pytest.raises(ValueError, match="below this model's floor.*'embed'.*`stacked`"):
+        jax.eval_shape(dosa.dosa(1e-3, budget="10%", stacked=True).init, PARAMS)
 
 
 def test_a_state_is_refused_by_an_optimizer_with_other_options():
@@ -60,7 +60,7 @@ def test_a_state_is_refused_by_an_optimizer_with_other_options():
 
 def test_a_long_report_adds_up_layers():
     promotion = dosa.Promotion(score=lambda name, tier: 1.0, tiers=("v16",))
-    tx = dosa.scale_by_dosa("90%", stacked=True, promotion=promotion)
+    tx = dosa.scale_by_dosa("90%", momentum=None, stacked=True, promotion=promotion)
     _, state = run(tx, gradient_stream({"w": (32, 64, 64)}, 1))
     assert "w[*]      exact v16  32 of 32    256.0 KiB" in dosa.report(state)
     assert "w[31]" in dosa.report(state, full=True)
@@ -70,13 +70,15 @@ def test_layers_along_another_axis_train_and_convert_as_those_along_the_first():
     grads = gradient_stream((3, 64, 48), 3)
     moved = [np.moveaxis(grad, 0, 1) for grad in grads]
     first, second = (
-        dosa.scale_by_dosa(momentum="int4", budget="12%", promotion={"max_total": 0}, stacked=each)
+        dosa.scale_by_dosa(momentum="int4", budget="12%", promotion=False, stacked=each)
         for each in (True, dosa.Stacked(True, axis=1))
     )
     (expected, _), (updates, state) = run(first, grads), run(second, moved)
     np.testing.assert_allclose(np.moveaxis(updates[-1], 1, 0), expected[-1], atol=1e-5)
     converted = dosa.convert(state, second, moved[0])
-    chex.assert_trees_all_close(converted[0].nu, state[0].nu, rtol=1e-4)
+    chex.assert_trees_all_close(
+        *(stages_of(each).anchor.nu for each in (converted, state)), rtol=1e-4
+    )
 
 
 def test_nnx_filters_and_patterns_serve_as_masks():
@@ -97,17 +99,17 @@ def test_nnx_filters_and_patterns_serve_as_masks():
     assert (updates["bias"][0], updates["kernel"][0]) == (0, -0.5)
 
 
-@pytest.mark.parametrize("name", ["stacked", "orthogonalize"])
-def test_a_function_that_inject_hyperparams_takes_for_a_schedule(name):
+@pytest.mark.parametrize("name", ["mask", "stacked", "orthogonalize"])
+def test_a_function_that_inject_hyperparams_takes_for_a_schedule_is_refused(name):
     options = {"learning_rate": 0.1, name: lambda tree: jax.tree.map(lambda x: x.ndim == 3, tree)}
     tx = optax.inject_hyperparams(dosa.dosa)(**options)
-    with pytest.warns(UserWarning, match=rf"static_args=\('{name}',\)"):
+    with pytest.raises(TypeError, match=rf"static_args=\('{name}',\)"):
         jax.eval_shape(tx.init, PARAMS)
     state = jax.eval_shape(optax.inject_hyperparams(dosa.dosa, name)(**options).init, PARAMS)
     assert "learning_rate" in state.hyperparams
 
 
-def test_a_mask_that_became_true_inside_a_factory_leaves_the_head_alone():
+def test_a_mask_that_became_true_inside_a_factory_is_refused():
     def factory(learning_rate, orthogonalize):
         return dosa.dosa(learning_rate, budget="100%", orthogonalize=orthogonalize)
 
@@ -115,22 +117,10 @@ def test_a_mask_that_became_true_inside_a_factory_leaves_the_head_alone():
         return jax.tree.map_with_path(lambda path, _: "head" not in str(path), tree)
 
     grads = gradient_stream({"body": (16, 16), "head": (16, 16)}, 1)
-    with pytest.warns(UserWarning, match='read as "auto"'):
-        found, _ = run(optax.inject_hyperparams(factory)(0.1, hidden), grads)
+    with pytest.raises(TypeError, match="`orthogonalize` is a bare True"):
+        run(optax.inject_hyperparams(factory)(0.1, hidden), grads)
+    found, _ = run(optax.inject_hyperparams(factory, "orthogonalize")(0.1, hidden), grads)
     chex.assert_trees_all_close(found, run(factory(0.1, hidden), grads)[0], atol=1e-6)
-
-
-def test_an_anchor_that_was_not_told_of_the_momentum():
-    tx = optax.chain(dosa.factored_anchor(), dosa.anchored_blend(momentum="int4"))
-    with pytest.warns(UserWarning, match="Give factored_anchor momentum='int4'"):
-        jax.eval_shape(lambda p: tx.update(p, tx.init(p)), PARAMS)
-
-
-def test_an_unmarked_stack_gets_a_hint():
-    assert "4 scanned layers, pass stacked='layers/*'" in str(dosa.plan(PARAMS))
-    assert "scanned" not in str(dosa.plan(PARAMS, stacked="layers/*"))
-    others = {"conv": {"a": (3, 3, 8, 64), "b": (3, 3, 64, 8)}, "out": {"kernel": (4, 16, 64)}}
-    assert "scanned" not in str(dosa.plan(abstract(others)))
 
 
 def test_both_of_adamws_sizes_are_shown_for_bfloat16():
@@ -142,7 +132,7 @@ def test_both_of_adamws_sizes_are_shown_for_bfloat16():
 
 
 def test_no_momentum_is_bought_at_a_b1_of_zero():
-    plan = dosa.plan(PARAMS, b1=0.0)
+    plan = dosa.plan(PARAMS, b1=0.0, promotion=True)
     assert plan.momentum_bytes == 0 < plan.pool_bytes
 
 

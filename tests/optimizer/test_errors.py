@@ -35,8 +35,8 @@ def one_step(tx, params=PARAMS, grads=PARAMS):
         ({"alpha": 0.5, "widths": "wide"}, "`widths` must be one of"),
         ({"alpha": 0.5, "widths": 0}, "`widths` must be from 1"),
         ({"alpha": 0.5, "widths": 0.5}, "`widths` must be an integer"),
-        ({"alpha": 0.5, "widths": 10_000}, "`widths` need"),
-        ({"alpha": 0.5, "widths": 8, "budget": 0.0}, "leaves nothing for these `widths`"),
+        ({"alpha": 0.5, "widths": 10_000, "budget": "10%"}, "`widths` need"),
+        ({"alpha": 0.5, "widths": 8, "budget": 0.0}, "leaves 0B for sketches"),
         ({"alpha": 0.5, "widths": "sqrt"}, "dosa.calibrate"),
         ({"alpha": 0.5, "sketch": Sketch(tail_masses=0.5)}, "only read with widths"),
         ({"alpha": 0.5, "sketch": "fold"}, "`sketch` must be a dosa.Sketch"),
@@ -44,7 +44,10 @@ def one_step(tx, params=PARAMS, grads=PARAMS):
         ({"promotion": 5}, "`promotion` must be a dosa.Promotion"),
         ({"radius": "paper", "promotion": Promotion(score="horizon")}, "conflicts"),
         ({"promotion": Promotion(sigma=1.0)}, "only read with radius='paper'"),
-        ({"promotion": Promotion(score="one_step", tiers=("int8",))}, "steps are shorter"),
+        ({"radius": "paper"}, "no pool. Pass promotion=True"),
+        ({"promotion": None}, "`promotion` must be True, False"),
+        ({"b1": 0.99, "momentum": "int4"}, "b1=0.99.*`momentum='int4'`.*'int8'"),
+        ({"momentum": "int8", "budget": "10%"}, "`momentum='int8'` the state needs"),
         ({"promotion": Promotion(directions="sketch"), "sketch": Sketch(share=1)}, "conflicts"),
         ({"promotion": Promotion(candidates={"w": False, "b": False})}, "matches no parameter"),
         ({"promotion": Promotion(score=lambda name, tier: None)}, "Promotion.score"),
@@ -63,17 +66,13 @@ def test_invalid_options(options, message):
         one_step(dosa.dosa(1e-3, **options))
 
 
-def test_only_dosa_reads_a_budget_of_none_as_unnamed():
-    with pytest.raises(ValueError, match="`budget` must be"):
-        dosa.scale_by_dosa(None)
-
-
 @pytest.mark.parametrize(
     ("group", "field", "value"),
     [
         (Promotion, "interval", 0),
         (Promotion, "tiers", "v"),
-        (Promotion, "tiers", ("int4",)),
+        (Promotion, "tiers", ("int8",)),
+        (Promotion, "tiers", ("v16", "v")),
         (Promotion, "confidence", 1.0),
         (Promotion, "max_total", -1),
         (Promotion, "price", -1.0),
@@ -136,7 +135,6 @@ def test_a_foreign_transformation_between_stages(foreign):
         ([dosa.factored_anchor(), dosa.lcb_select(), dosa.sketch_moments()], "follows lcb_select"),
         ([dosa.factored_anchor(), dosa.anchored_blend(0.5)], "put sketch_moments earlier"),
         ([dosa.factored_anchor(stacked=True), dosa.anchored_blend()], "the same `stacked`"),
-        ([dosa.factored_anchor(), dosa.lcb_select("1%", pins=Pins(v=True))], "`pins` need"),
         (
             [
                 dosa.factored_anchor(),
@@ -170,8 +168,8 @@ def test_functions_that_need_a_dosa_state():
     batched = dosa.scale_by_dosa("50%", promotion=Promotion(gradients="batches"))
     with pytest.raises(ValueError, match="`grads` needs 'w'"):
         dosa.observe(batched.init(params), {"v": params["w"]})
-    with pytest.raises(TypeError, match="learning_rate"):
-        dosa.plan(params, learning_rate=0.1)
+    with pytest.raises(TypeError, match="budgit"):
+        dosa.plan(params, budgit=0.1)
 
 
 def test_probes_that_crowd_out_the_pool():

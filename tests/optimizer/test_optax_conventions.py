@@ -112,7 +112,7 @@ def test_multi_steps_counts_real_updates_and_keeps_bfloat16():
 
 @pytest.mark.parametrize("budget", [0.0, "40%", "100%"])
 def test_map_params(budget):
-    params, tx = normal_tree(SHAPES), dosa.dosa(0.1, budget=budget)
+    params, tx = normal_tree(SHAPES), dosa.dosa(0.1, budget=budget, promotion=True)
     state = tx.init(params)
     chex.assert_trees_all_equal(optax.tree.map_params(tx, lambda x: x, state), state)
     labels = optax.tree.map_params(

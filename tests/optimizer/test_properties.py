@@ -94,12 +94,14 @@ def test_a_mangled_budget_is_read_exactly_or_refused():
 
 
 def test_check_state_refuses_any_array_that_is_cut_or_reshaped_and_any_wrong_header():
-    state = jax.device_get(dosa.dosa(0.1, budget=0.5, alpha="lcb").init(jnp.ones((64, 64))))
+    state = jax.device_get(
+        dosa.dosa(0.1, budget=0.5, promotion=True, alpha="lcb").init(jnp.ones((64, 64)))
+    )
     leaves, treedef = jax.tree.flatten(state)
     for place, leaf in enumerate(leaves):
-        is_header = (leaf.shape, leaf.dtype) == ((2,), np.uint32)
+        is_header = leaf.tobytes().startswith(b'{"format"')
         for mangled in leaf.ravel()[:-1], leaf[..., None], *[leaf + 1] * is_header:
-            with pytest.raises(ValueError, match=r"shapes|format version"):
+            with pytest.raises(ValueError, match=r"shapes|would be misread"):
                 dosa.check_state(
                     treedef.unflatten([*leaves[:place], mangled, *leaves[place + 1 :]])
                 )

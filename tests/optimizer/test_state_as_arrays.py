@@ -26,7 +26,10 @@ def trained():
 
 @pytest.mark.parametrize(
     ("options", "tolerance"),
-    [({"budget": "6%", "momentum": "rank1"}, 0.01), ({"budget": "20%", "momentum": "int4"}, 0.1)],
+    [
+        ({"budget": "6%", "momentum": "rank1"}, 0.01),
+        ({"budget": "20%", "momentum": "int4", "promotion": True}, 0.1),
+    ],
     ids=["floats", "integers and a pool"],
 )
 def test_the_derivative_by_the_rate_agrees_with_finite_differences(options, tolerance):
@@ -85,7 +88,7 @@ def test_nnx_state_is_checked_against_its_optimizer():
         dosa.check_state(jax.tree.unflatten(jax.tree.structure(ours), jax.tree.leaves(other)))
 
 
-INNER = dosa.dosa(0.1, budget="40%")
+INNER = dosa.dosa(0.1, budget="40%", promotion=True)
 WRAPPERS = {
     "flatten": lambda: optax.flatten(INNER),
     "lookahead": lambda: optax.lookahead(INNER, 5, 0.5, reset_state=True),
@@ -115,7 +118,7 @@ def test_wrappers_keep_the_states_types_as_a_scan_needs(name):
 def test_a_complex_tensor_trains_as_its_two_parts_do(budget):
     pairs = gradient_stream({"w": (64, 32, 2), "b": (64, 2)}, 3)
     grads = jax.tree.map(lambda x: np.complex64(x[..., 0] + 1j * x[..., 1]), pairs)
-    tx = dosa.scale_by_dosa(budget, promotion={"max_total": 0})
+    tx = dosa.scale_by_dosa(budget, promotion=False)
     (*_, found), state = run(tx, grads)
     for name, expected in run(tx, pairs)[0][-1].items():
         assert found[name].dtype == jnp.complex64

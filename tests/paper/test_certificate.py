@@ -7,7 +7,8 @@ import pytest
 import dosa_optax as dosa
 from benchmarks import coverage
 from dosa_optax import theory
-from dosa_optax._pool import evidence, scores
+from dosa_optax._paper import descent
+from dosa_optax._pool import evidence
 from tests import reference
 from tests.support import held, run
 
@@ -82,8 +83,8 @@ def test_a_gradient_from_after_the_step_needs_no_cross_term():
     w, step, extra = np.random.default_rng(0).normal(size=(3, 8))
     # The loss is 3 |w|**2 / 2.
     gain = 1.5 * (np.sum((w + step) ** 2) - np.sum((w + step + extra) ** 2))
-    before = scores.descent_from_products(3 * w @ extra, step @ extra, extra @ extra, 3.0)
-    after = scores.descent_after_step(3 * (w + step) @ extra, extra @ extra, 3.0)
+    before = descent.descent_from_products(3 * w @ extra, step @ extra, extra @ extra, 3.0)
+    after = descent.descent_after_step(3 * (w + step) @ extra, extra @ extra, 3.0)
     np.testing.assert_allclose([before, after], gain, rtol=1e-5)
 
 
@@ -105,7 +106,9 @@ def identify(radius, noise, **options):
     sketched = {"widths": 2048} if options.get("directions") == "sketch" else {}
     padding = {"unused": np.zeros((256, 256), np.float32)}
     pins = dosa.Pins(floor={"flat": False, "gains": False, "unused": True})
-    tx = dosa.scale_by_dosa("90%", radius=radius, promotion=promotion, pins=pins, **sketched)
+    tx = dosa.scale_by_dosa(
+        "90%", momentum=None, radius=radius, promotion=promotion, pins=pins, **sketched
+    )
     update, observe = jax.jit(tx.update), jax.jit(dosa.observe)
     state, seen = tx.init(rounds[0] | padding), []
     for grads in rounds:
@@ -150,7 +153,7 @@ def test_a_promotion_with_a_close_rival_is_not_certified():
     early, later = ({"a": g["gains"], "b": g["gains"], "unused": unused} for g in known_problem())
     pins = dosa.Pins(floor={"a": False, "b": False, "unused": True})
     _, state = run(
-        dosa.scale_by_dosa("90%", radius="paper", promotion=promotion, pins=pins),
+        dosa.scale_by_dosa("90%", momentum=None, radius="paper", promotion=promotion, pins=pins),
         [early, later, later],
     )
     assert [row.certified for row in dosa.report(state).rows if row.held] == [False]
@@ -166,5 +169,5 @@ def test_the_one_step_score_needs_no_extra_batches():
         for _ in range(60)
     ]
     promotion = dosa.Promotion(score="one_step", candidates="tensors", probes=128, max_total=1)
-    _, state = run(dosa.scale_by_dosa("99%", promotion=promotion), grads)
+    _, state = run(dosa.scale_by_dosa("99%", momentum=None, promotion=promotion), grads)
     assert held(state, "v") == {"gains": 1.0}

@@ -12,13 +12,13 @@ from tests.problems import best_run, planted_momentum, planted_v, trainer
 from tests.support import share_of
 
 pytestmark = pytest.mark.optimized
-MOMENTUM = ("int8", "bfloat16", "float32")
 EXACT_V = ("v16", "v")
 SMALL = (64, 96)
 TILES = 15  # in one tensor of `planted_v`
 
 
 def with_dosa(budget, **options):
+    options = {"promotion": True} | options
     return lambda rate: dosa.dosa(rate, weight_decay=0.0, budget=budget, **options)
 
 
@@ -26,7 +26,7 @@ def oracle(budget, tensor, tier):
     def gain(name, offered):
         return float(name == tensor and offered == tier)
 
-    return with_dosa(budget, promotion=dosa.Promotion(score=gain, tiers=(tier,)))
+    return with_dosa(budget, momentum=None, promotion=dosa.Promotion(score=gain, tiers=(tier,)))
 
 
 def tuned_loss(problem, optimizer):
@@ -58,16 +58,6 @@ def test_it_finds_the_tensor_wherever_it_sits():
         assert share_of(state, f"w{planted}", EXACT_V) == 1
 
 
-def test_the_pool_matches_the_oracle_where_only_momentum_helps():
-    problem, budget = planted_momentum(), 0.055
-    loss, state, _ = best_run(problem, with_dosa(budget, momentum=None))
-    assert share_of(state, "w2", MOMENTUM) == 1
-    # Before it has momentum, w2's noiseless gradient does not factor, and `v` has a real gain.
-    assert {k for k in range(6) if share_of(state, f"w{k}", EXACT_V)} <= {2}
-    assert loss < 1.3 * tuned_loss(problem, oracle(budget, "w2", "int8"))
-    assert tuned_loss(problem, oracle(0.15, "w2", "v")) > 2 * loss
-
-
 def losses_along_the_dial(problem, rate, budgets, **options):
     return np.array([trainer(problem, with_dosa(b, **options))(rate)[0] for b in budgets])
 
@@ -81,11 +71,9 @@ def test_one_rate_serves_the_dial_and_more_memory_is_never_worse():
 
 @pytest.mark.slow
 def test_where_only_momentum_helps_no_budget_is_worse_than_adamw():
-    # The right part of AdamW's state beats all of it here, so the dial rises towards its top.
-    problem, budgets = planted_momentum(), (0.0, 0.055, 0.5, 1.0)
-    floor, *between, adamw = losses_along_the_dial(problem, 0.32, budgets, momentum=None)
+    problem = planted_momentum()
+    floor, *between, adamw = losses_along_the_dial(problem, 0.32, (0.0, 0.1, 0.5, 1.0))
     assert max(between) < adamw < floor / 2
-    assert losses_along_the_dial(problem, 0.32, (0.1, 0.5)).max() < adamw
     # The noise of 2 bits grows with the rate, so they need a lower one.
     assert tuned_loss(problem, with_dosa(0.055)) < tuned_loss(problem, with_dosa(1.0))
 

@@ -7,8 +7,8 @@ import pytest
 
 import dosa_optax as dosa
 from dosa_optax import Promotion
-from dosa_optax._pool.identify import _run_round
-from dosa_optax._pool.lcb import Bounds
+from dosa_optax._pool.evidence import Bounds
+from dosa_optax._pool.scores import Measured
 from tests.support import assert_pages_have_one_owner, gradient_stream, held, run
 
 pytestmark = pytest.mark.usefixtures("strict_ranks")
@@ -19,7 +19,7 @@ LOUDNESS = {"a": 1.0, "b": 30.0, "c": 10.0}
 def train(budget="90%", steps=12, **options):
     grads = [jax.tree.map(np.multiply, g, LOUDNESS) for g in gradient_stream(SHAPES, steps)]
     defaults = {"interval": 4, "tiers": ("v",), "candidates": "tensors"}
-    tx = dosa.scale_by_dosa(budget, promotion=Promotion(**defaults | options))
+    tx = dosa.scale_by_dosa(budget, momentum=None, promotion=Promotion(**defaults | options))
     state, update, history = tx.init(grads[0]), jax.jit(tx.update), []
     for grad in grads:
         _, state = update(grad, state)
@@ -40,7 +40,7 @@ def test_cap_in_total():
     assert train(max_total=2)[0][-1] == ["b", "c"]
 
 
-def test_with_no_candidates_the_steps_are_an_empty_pools_without_its_bytes_or_loops():
+def test_with_no_candidates_the_steps_are_an_empty_pools_without_its_bytes():
     grads = list(gradient_stream({"a": (256, 256)}, 12))
     empty, none = (
         dosa.scale_by_dosa(promotion=Promotion(**x))
@@ -50,13 +50,6 @@ def test_with_no_candidates_the_steps_are_an_empty_pools_without_its_bytes_or_lo
     np.testing.assert_allclose(updates[-1]["a"], expected[-1]["a"], atol=1e-6)
     ours, theirs = dosa.metrics(state), dosa.metrics(unspent)
     assert 0 < theirs["pool_bytes"] <= theirs["state_bytes"] - ours["state_bytes"]
-
-    def loops(tx, state):
-        # A CPU's step also has loops that take no trip, which only keep its kernels apart.
-        exported = jax.export.export(jax.jit(tx.update), platforms=["tpu"])(grads[0], state)
-        return exported.mlir_module().count("stablehlo.while")
-
-    assert loops(empty, unspent) > 0 == loops(none, state)
 
 
 def test_a_price_keeps_out_what_gains_too_little_per_byte():
@@ -81,28 +74,20 @@ def test_ranking_by_the_bound_itself():
 
 def test_a_challenger_must_clear_the_holders_upper_bound_by_the_hysteresis():
     promotion = Promotion(tiers=("v",), candidates="tensors", hysteresis=0.5)
-    tx = dosa.scale_by_dosa("40%", promotion=promotion)
+    tx = dosa.scale_by_dosa("40%", momentum=None, promotion=promotion)
     first, sketch, select, last = tx.init(dict.fromkeys("ab", np.ones((64, 64), np.float32)))
-    decide, holders = jax.jit(lambda s, bounds: _run_round(s, s.blueprint.rules, bounds)), []
+    holders = []
+
+    @jax.jit
+    def decide(state, bounds):
+        return state.decided(Measured(state.probes, True, lambda: bounds), promotion)
+
     # The interval of "a" is 1 to 2 throughout.
     for lower in (0.5, 2.9, 3.1):
-        bounds = Bounds.around(np.float32([[1.5], [lower + 0.5]]), 0.5)
+        bounds = Bounds.around(np.float32([1.5, lower + 0.5]), 0.5)
         select = decide(select, bounds)
         holders += held((first, sketch, select, last), "v")
     assert holders == ["a", "a", "b"]
-
-
-def test_momentum_is_defended_by_the_oscillation_that_it_removed():
-    rng = np.random.default_rng(0)
-    signal = rng.normal(size=(64, 64))
-    swinging = [signal * (-1) ** step for step in range(20)]
-    calm = list(rng.normal(size=(200, 64, 64)))
-    tx = dosa.scale_by_dosa("50%", promotion=Promotion(tiers=("int8",), candidates="tensors"))
-    (earned,), (later,) = (
-        dosa.report(run(tx, np.float32(grads))[1]).rows for grads in (swinging, swinging + calm)
-    )
-    assert later.score < earned.score / 10
-    assert later.upper > earned.score / 2
 
 
 def test_the_users_own_candidates():
@@ -116,33 +101,10 @@ def test_layers_of_a_stack_are_separate_candidates():
     loudness = np.array([1, 100, 1], np.float32)[:, None, None]
     grads = [{"w": loudness * g} for g in gradient_stream((3, 64, 64), 8)]
     promotion = Promotion(interval=8, tiers=("v",), candidates="tensors", probes=32)
-    _, state = run(dosa.scale_by_dosa("35%", stacked=True, promotion=promotion), grads)
-    assert held(state, "v") == {"w[1]": 1.0}
-
-
-def test_shorter_steps_alone_earn_momentum_only_the_prior():
-    rng = np.random.default_rng(0)
-    signal = rng.normal(size=(64, 64))
-    grads = [
-        {"noise": rng.normal(size=(64, 64)), "steady": signal, "swinging": signal * (-1) ** step}
-        for step in range(100)
-    ]
-    _, state = run(dosa.scale_by_dosa("50%", momentum=None), jax.tree.map(np.float32, grads))
-    scores = {r.candidate: r.score for r in dosa.report(state).rows if r.tier == "int8"}
-    assert scores["swinging"] > 15 * max(scores["noise"], scores["steady"])
-
-
-def test_a_wider_format_carries_the_momentum_over():
-    grads = gradient_stream((32, 64), 60)
-    promotion = Promotion(interval=10, tiers=("int8", "float32"), candidates="tensors")
-    stepwise = Promotion(**vars(promotion) | {"max_per_round": 1})
-    (direct, _), (upgraded, state) = (
-        run(dosa.scale_by_dosa("90%", promotion=p), grads) for p in (promotion, stepwise)
+    _, state = run(
+        dosa.scale_by_dosa("35%", momentum=None, stacked=True, promotion=promotion), grads
     )
-    assert held(state, "float32") == {"(root)": 1.0}
-    assert np.abs(upgraded[19] - direct[19]).max() < 0.15
-    assert not np.allclose(upgraded[18], direct[18], atol=1e-3)
-    np.testing.assert_allclose(upgraded[-1], direct[-1], atol=2e-3)
+    assert held(state, "v") == {"w[1]": 1.0}
 
 
 def test_nothing_depends_on_names():
@@ -156,7 +118,9 @@ def test_nothing_depends_on_names():
 def test_metrics_and_report_find_the_state_inside_wrappers():
     grads = gradient_stream({"a": (64, 64), "b": (64, 64), "frozen": (4,)}, 4)
     pinned = dosa.dosa(1e-3, budget="30%", pins=dosa.Pins(int8=True))
-    free = dosa.dosa(1e-3, budget="90%", promotion=Promotion(interval=2, tiers=("v",)))
+    free = dosa.dosa(
+        1e-3, budget="90%", momentum=None, promotion=Promotion(interval=2, tiers=("v",))
+    )
     groups = {"a": pinned, "b": free, "frozen": optax.set_to_zero()}
     tx = optax.apply_if_finite(optax.partition(groups, {name: name for name in groups}), 3)
     _, state = run(tx, grads)

@@ -10,7 +10,9 @@ import dosa_optax as dosa
 from tests.support import gradient_stream, normal_tree, training_step
 
 SHAPES = {"a": (64, 64), "b": (64, 64), "bias": (64,)}
-OPTIMIZER = dosa.dosa(0.01, budget="50%", alpha=0.5, promotion=dosa.Promotion(interval=4))
+OPTIMIZER = dosa.dosa(
+    0.01, budget="50%", momentum=None, alpha=0.5, promotion=dosa.Promotion(interval=4)
+)
 
 
 def train(folder, last_step):

@@ -8,13 +8,14 @@ import optax
 import pytest
 
 import dosa_optax as dosa
-from tests.problems import planted_momentum, planted_v
+from tests.problems import planted_v
 from tests.support import (
     assert_pages_have_one_owner,
     gradient_stream,
     rms,
     run,
     share_of,
+    stages_of,
     state_bytes,
 )
 
@@ -40,30 +41,22 @@ def continuation(problem, tx):
 
 @pytest.mark.optimized
 @pytest.mark.parametrize(
-    ("problem", "peak", "old", "budget", "momentum", "tiers"),
+    "old",
     [
-        (lambda: planted_v(shape=(64, 96)), 0.02, optax.adamw, 0.15, "auto", ["v16"]),
+        optax.adamw,
         pytest.param(
-            planted_momentum,
-            0.32,
-            lambda rate: dosa.dosa(rate, budget=0.3, momentum=None),
-            0.055,
-            None,
-            ["int8"],
-            marks=pytest.mark.slow,
+            lambda rate: dosa.dosa(rate, budget=0.4, promotion=True), marks=pytest.mark.slow
         ),
     ],
     ids=["from adamw", "from a larger budget"],
 )
-def test_a_switch_keeps_what_matters_and_does_not_spike(
-    problem, peak, old, budget, momentum, tiers
-):
-    problem, rate = problem(), optax.linear_schedule(peak, 0.0, 600)
-    old, new = old(rate), dosa.dosa(rate, budget=budget, momentum=momentum)
+def test_a_switch_keeps_what_matters_and_does_not_spike(old):
+    problem, rate, budget = planted_v(shape=(64, 96)), optax.linear_schedule(0.02, 0.0, 600), 0.15
+    old, new = old(rate), dosa.dosa(rate, budget=budget, promotion=True)
     with_old, with_new = continuation(problem, old), continuation(problem, new)
     params, state, _ = with_old(problem.params, old.init(problem.params), range(200))
     converted = dosa.convert(state, new, params)
-    assert share_of(converted, "w2", tiers) == 1
+    assert share_of(converted, "w2", ["v16"]) == 1
     assert state_bytes(converted[0]) <= budget * 2 * state_bytes(params)
     assert converted[2].count == dosa.metrics(converted)["step"] == 200
     dosa.check_state(converted)
@@ -101,17 +94,20 @@ def test_kept_moments_continue_adams_updates(options, tolerance):
 
 @pytest.mark.parametrize(
     "options",
-    [{"budget": 0.0}, {"anchor": "rank2", "alpha": 0.5, "budget": "50%", "radius": "paper"}],
+    [
+        {"budget": 0.0},
+        {"anchor": "rank2", "alpha": 0.5, "budget": "50%", "radius": "paper", "promotion": True},
+    ],
     ids=["floor", "sketches"],
 )
 def test_anchors_and_sketches_are_as_if_trained_from_the_start(options):
     grads = gradient_stream(SHAPES, 6)
-    new = dosa.dosa(1.0, **options)
-    converted = dosa.convert(run(optax.adamw(1.0), grads)[1], new, grads[0])[0]
-    trained = run(new, grads)[1][0]
-    factors = [(state[0].nu, state[0].factors["w"][0]) for state in (converted, trained)]
+    new = dosa.dosa(1.0, momentum=None, **options)
+    converted = stages_of(dosa.convert(run(optax.adamw(1.0), grads)[1], new, grads[0]))
+    trained = stages_of(run(new, grads)[1])
+    factors = [(state.anchor.nu, state.anchor.factors["w"][0]) for state in (converted, trained)]
     chex.assert_trees_all_close(*factors, rtol=1e-3)
-    chex.assert_trees_all_close(converted[1].v, trained[1].v, rtol=1e-2, atol=1e-2)
+    chex.assert_trees_all_close(converted.sketch, trained.sketch, rtol=1e-2, atol=1e-2)
 
 
 def test_an_embedding_that_grew_keeps_its_old_rows_and_starts_the_new_ones():
@@ -129,14 +125,14 @@ def test_moments_are_read_with_the_old_decays_and_written_with_the_new():
     _, adam = run(optax.scale_by_adam(b2=0.9), [ones] * 10)
     _, ours = run(dosa.scale_by_dosa(b2=0.9), [ones] * 10)
     for state in dosa.convert(adam, tx, ones, b1=0.9, b2=0.9), dosa.convert(ours, tx, ones):
-        np.testing.assert_allclose(state[0].nu, 1 - 0.999**10, rtol=1e-3)
-        np.testing.assert_allclose(state[3].mu, 1 - 0.8**10, rtol=1e-3)
+        np.testing.assert_allclose(stages_of(state).anchor.nu, 1 - 0.999**10, rtol=1e-3)
+        np.testing.assert_allclose(stages_of(state).blend.mu, 1 - 0.8**10, rtol=1e-3)
 
 
 def test_adafactors_factors_become_the_anchor():
     grads = gradient_stream({"w": (130, 160), "b": (64,)}, 5)
     _, state = run(optax.adafactor(1.0), grads)
-    converted = dosa.convert(state, dosa.dosa(1.0, budget=0.0), grads[0])[0][0]
+    converted = stages_of(dosa.convert(state, dosa.dosa(1.0, budget=0.0), grads[0])).anchor
     v = 0.0
     for count, grad in enumerate(grads, start=1):
         v += count**-0.8 * (grad["w"] ** 2 - v)

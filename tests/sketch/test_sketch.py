@@ -8,9 +8,9 @@ import pytest
 
 import dosa_optax as dosa
 from dosa_optax import diagnostics, theory
-from dosa_optax._paper import sketch
+from dosa_optax._sketch import count_sketch as sketch
 from tests import reference
-from tests.support import abstract, gradient_stream, run, state_bytes
+from tests.support import abstract, gradient_stream, run, stages_of, state_bytes
 
 pytestmark = pytest.mark.usefixtures("strict_ranks")
 BACKENDS = pytest.mark.parametrize("backend", ["fold", "scatter"])
@@ -51,7 +51,7 @@ def test_decoding_is_unbiased_with_the_stated_variance(backend, structured):
 
 
 def widths(params, budget, **options):
-    rows = dosa.plan(params, budget, alpha=0.5, **options).rows
+    rows = dosa.plan(params, budget, momentum=None, promotion=True, alpha=0.5, **options).rows
     return np.array([row.sketch_bytes // 4 for row in rows])
 
 
@@ -74,9 +74,9 @@ def test_width_policies(policy, weights):
     options = dosa.Sketch(share=1.0, backend="scatter", tail_masses=tails)
     found = widths(THREE, "2%", widths=policy, sketch=options)
     np.testing.assert_allclose(found / found.sum(), weights / weights.sum(), rtol=0.002)
-    assert dosa.plan(THREE, "2%", alpha=0.5, widths=policy, sketch=options).total_bytes > (
-        0.999 * 0.02 * 8 * SIZES.sum()
-    )
+    assert dosa.plan(
+        THREE, "2%", momentum=None, alpha=0.5, widths=policy, sketch=options
+    ).total_bytes > (0.999 * 0.02 * 8 * SIZES.sum())
 
 
 def test_an_exact_tensor_passes_its_surplus_on():
@@ -88,7 +88,10 @@ def test_an_exact_tensor_passes_its_surplus_on():
 
 def test_explicit_widths_are_kept_and_the_pool_takes_the_rest():
     assert widths(THREE, "10%", widths=[10, 20, 10**4]).tolist() == [10, 20, 10**4]
-    assert dosa.plan(THREE, alpha=0.5, widths=10).pool_bytes > 0.8 * 0.8 * SIZES.sum()
+    assert (
+        dosa.plan(THREE, dosa.scale_by_dosa(momentum=None, alpha=0.5, widths=10)).pool_bytes
+        > 0.8 * 0.8 * SIZES.sum()
+    )
 
 
 def test_only_a_blend_pays_for_sketches():
@@ -100,9 +103,9 @@ def test_only_a_blend_pays_for_sketches():
 def test_full_width_is_exact_storage(backend):
     grads = gradient_stream((40, 40), 4)
     options = {"widths": 10**6, "sketch": dosa.Sketch(backend=backend, share=1.0)}
-    _, state = run(dosa.scale_by_dosa("60%", alpha=1.0, **options), grads)
+    _, state = run(dosa.scale_by_dosa("60%", momentum=None, alpha=1.0, **options), grads)
     *_, v = reference.debiased_averages((g**2 for g in grads), 0.999)
-    np.testing.assert_allclose(state[1].v[0].reshape(40, 40), v, rtol=1e-4)
+    np.testing.assert_allclose(stages_of(state).sketch.v[0].reshape(40, 40), v, rtol=1e-4)
 
 
 def test_calibration_finds_the_tail_masses():
@@ -181,11 +184,13 @@ def test_proposition_5_at_a_long_horizon_is_equation_9():
 @pytest.mark.parametrize("rule", ["per_tensor", "global", "global_fixed_hash"])
 def test_closed_form_rules_need_no_exact_v(rule):
     grads = [{"w": g, "silent": np.zeros_like(g)} for g in gradient_stream((128, 128), 20)]
-    updates, state = run(dosa.scale_by_dosa("25%", alpha=rule, widths=4096, sketch=NO_POOL), grads)
+    updates, state = run(
+        dosa.scale_by_dosa("25%", momentum=None, alpha=rule, widths=4096, sketch=NO_POOL), grads
+    )
     *_, v = reference.debiased_averages((g["w"] ** 2 for g in grads), 0.999)
     bias = diagnostics.blend_errors(v)["(root)"].r ** 2
     noise = 3.0 * (0.001 / 1.999 if rule == "global" else 1)
-    silent, alpha = state[3].alpha
+    silent, alpha = stages_of(state).blend.rule.alpha
     assert alpha == pytest.approx(bias / (bias + noise), rel=0.05)
     assert silent == (0 if rule == "per_tensor" else alpha)
     assert state_bytes(state) < 0.15 * 8 * 2 * 128**2
@@ -199,5 +204,30 @@ def test_the_lcb_rule_moves_only_to_a_better_coefficient(noise_is_loud):
     noisy = rng.random((64, 64)) < 0.5
     noise = 4.0 if noise_is_loud else 0.25
     grads = [np.float32(np.where(noisy, noise * rng.normal(size=(64, 64)), 1)) for _ in range(40)]
-    _, state = run(dosa.scale_by_dosa("70%", alpha="lcb", widths=10**6, sketch=NO_POOL), grads)
+    _, state = run(
+        dosa.scale_by_dosa("70%", momentum=None, alpha="lcb", widths=10**6, sketch=NO_POOL), grads
+    )
     assert (dosa.metrics(state)["alpha"] > 0) == noise_is_loud
+
+
+@pytest.mark.parametrize("backend", ["fold", "scatter"])
+def test_the_blend_follows_equation_8(backend):
+    grads = gradient_stream((40, 64), 5)
+    tx = optax.chain(
+        dosa.factored_anchor(),
+        dosa.sketch_moments("50%", widths=700, sketch=dosa.Sketch(backend=backend, seed=5)),
+        dosa.anchored_blend(lambda count: 0.5 + count / 10, floor=0.2),
+    )
+    seed = 0
+    for part in (5, 0):
+        seed = reference.scramble((seed + 0x9E3779B9 + part) % 2**32)
+    sketch = reference.sketch_matrix(40 * 64, 700, seed, backend)
+    exact = reference.debiased_averages((g**2 for g in grads), 0.999)
+    expected = []
+    for count, (grad, v, anchor) in enumerate(
+        zip(grads, exact, reference.factored_estimates(grads), strict=True)
+    ):
+        decoded = (sketch.T @ (sketch @ v.ravel())).reshape(v.shape)
+        blended = np.maximum(anchor + (0.5 + count / 10) * (decoded - anchor), 0.2 * anchor)
+        expected.append(reference.clip(grad / (np.sqrt(blended) + 1e-8), 1.0))
+    np.testing.assert_allclose(run(tx, grads)[0], expected, 2e-3, 2e-3)
