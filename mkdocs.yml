@@ -9,7 +9,6 @@ nav:
   - flax.md
   - sharding.md
   - checkpoints.md
-  - upgrading.md
   - examples.md
   - api.md
   - quality.md

@@ -2,7 +2,7 @@
 
 python -m benchmarks.speed                      # the optimizer step, three models
 python -m benchmarks.speed --whole-step         # forward, backward and update
-python -m benchmarks.speed --models distilgpt2 --optimizers adamw dosa-10
+python -m benchmarks.speed --models distilgpt2 --optimizers adamw dosa pool
 """
 
 import dataclasses
@@ -45,10 +45,6 @@ class Model:
     stacked: Any = None
 
 
-def _blend(backend: Any, **options: Any) -> optax.GradientTransformation:
-    return dosa.dosa(RATE, alpha=0.75, sketch=dosa.Sketch(backend=backend), **options)
-
-
 def _others(make: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     return lambda stacked: make(RATE, **options)
 
@@ -60,12 +56,12 @@ OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
     "adafactor-momentum": _others(optax.adafactor, momentum=0.9, dtype_momentum=jnp.bfloat16),
     "lion": _others(optax.lion),
     "galore": _others(optax.contrib.galore),
-    **{
-        f"dosa-{b}": functools.partial(dosa.dosa, RATE, budget=f"{b}%") for b in (0, 3, 10, 25, 100)
-    },
-    "dosa-no-pool": functools.partial(dosa.dosa, RATE),
-    "blend-fold": functools.partial(_blend, "fold"),
-    "blend-scatter": functools.partial(_blend, "scatter"),
+    "dosa": functools.partial(dosa.dosa, RATE),
+    "pool": functools.partial(dosa.dosa, RATE, budget="10%", promotion=True),
+    "floor": functools.partial(dosa.dosa, RATE, budget=0.0),
+    "full": functools.partial(dosa.dosa, RATE, budget=1.0),
+    "subspace": functools.partial(dosa.dosa, RATE, momentum="rank8"),
+    "blend": functools.partial(dosa.dosa, RATE, momentum=None, alpha=0.75),
 }
 
 
@@ -196,7 +192,7 @@ def _describe(entry: Entry, adamw: Entry, alone: Entry, params: Any, grads: Any)
         "peak MiB": round((memory.argument_size_in_bytes + temporaries) / 2**20),
         "pool used": "",
     }
-    if entry.name.startswith(("dosa", "blend")) and (found := dosa.metrics(entry.state))["pages"]:
+    if entry.name == "pool" and (found := dosa.metrics(entry.state))["pages"]:
         row["pool used"] = f"{found['pages_used'] / found['pages']:.0%}"
     return row
 

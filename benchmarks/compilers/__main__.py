@@ -20,7 +20,7 @@ from dosa_optax._backward.accelerators import Target
 
 def main(
     models: tuple[str, ...] = ("gpt2", "decoder-1b"),
-    optimizers: tuple[str, ...] = ("adamw", "adafactor", "dosa", "floor", "blend"),
+    optimizers: tuple[str, ...] = ("adamw", "adafactor", "dosa", "pool", "subspace", "floor"),
     targets: tuple[Target, ...] = ("h100", "v5e"),
     fsdp: bool = False,
     dump: Path | None = None,
@@ -29,8 +29,7 @@ def main(
 
     Args:
         models: also distilgpt2 and train-text.
-        optimizers: also full, no-pool, pool-only, subspace, subspace-no-pool, orthogonal and
-            blend-and-pool.
+        optimizers: also full, orthogonal, blend and paper-pool.
         targets: the accelerators.
         fsdp: shard the parameters over eight devices, and report one device's figures.
         dump: a folder to write the optimised HLO to, and the modelled time of each GPU kernel.

@@ -24,12 +24,12 @@ PACKED_PEAK = 1.85
 # For the H100, by model and optimizer. They leave about a tenth of room above today's figures.
 FIGURES = "kernels", "waits", "moved", "temporaries"
 LIMITS = {
-    ("scanned", "no-pool"): (64, 0, 11, 0.05),
-    ("flat", "no-pool"): (115, 0, 20, 0.05),
+    ("scanned", "dosa"): (64, 0, 11, 0.05),
+    ("flat", "dosa"): (115, 0, 20, 0.05),
     # A pool's pass stores one tensor's new `v`. The largest is nearly half of the scanned model,
     # and three quarters of the flat one.
-    ("scanned", "dosa"): (130, 1, 21, 0.85),
-    ("flat", "dosa"): (190, 1, 32, 0.4),
+    ("scanned", "pool"): (130, 1, 21, 0.85),
+    ("flat", "pool"): (190, 1, 32, 0.4),
 }
 
 
@@ -58,7 +58,7 @@ def checks(target: Target) -> list[tuple[str, float, float]]:
         cost = measure(OPTIMIZERS[name](stacked=models[kind].stacked), models[kind].shapes, target)
         pairs = zip(FIGURES, limits, strict=True)
         rows += [(f"{kind}, {name}: {each}", getattr(cost, each), limit) for each, limit in pairs]
-    for name in ("floor", "blend", *["dosa"] * (target != "h100")):
+    for name in ("floor", "blend", *["pool"] * (target != "h100")):
         cost = measure(OPTIMIZERS[name](stacked=model.stacked), model.shapes, target)
         limit = BLEND_TEMPORARIES if name == "blend" else TEMPORARIES[target]
         rows.append((f"{name}: temporaries", cost.temporaries, limit))
@@ -69,8 +69,8 @@ def checks(target: Target) -> list[tuple[str, float, float]]:
 
     specs = model.fsdp_specs()
     options = {"stacked": model.stacked, "sharding": dosa.Sharding(specs)}
-    cost = measure(OPTIMIZERS["dosa"](**options), model.shapes, target, specs)
-    plan = dosa.plan(model.shapes, **options)
+    cost = measure(OPTIMIZERS["pool"](**options), model.shapes, target, specs)
+    plan = dosa.plan(model.shapes, OPTIMIZERS["pool"](**options))
     share = 8 * (1.25 * plan.total_bytes + DEVICES * plan.floor_bytes) / plan.adamw_bytes
     smallest_shard = model.shapes["embed"].size / DEVICES
     return [

@@ -59,7 +59,7 @@ def make_step(tx: optax.GradientTransformation, layers: int, early: bool = False
 
 def main(
     layers: int = 32,
-    optimizers: tuple[str, ...] = ("sgd", "adamw", "no-pool"),
+    optimizers: tuple[str, ...] = ("sgd", "adamw", "dosa", "pool"),
     value_and_step: bool = False,
 ) -> None:
     """Prints a Markdown table.

@@ -33,7 +33,7 @@ def scale_by_blend(
     buckets = round(buckets_per_parameter * parameter_count(shapes) / 2)
     sketch = dosa.Sketch(backend=backend, share=1.0, moments="v", tail_masses=tail_masses)
     budget = f"{floor + _BYTES_PER_BUCKET * buckets}B"
-    return dosa.scale_by_dosa(budget, alpha=alpha, widths=widths, sketch=sketch)
+    return dosa.scale_by_dosa(budget, momentum=None, alpha=alpha, widths=widths, sketch=sketch)
 
 
 def graft(

@@ -49,9 +49,8 @@ def variants(shapes: Any, backend: blends.Backend) -> dict[str, Variant]:
     blend = blends.scale_by_blend(shapes, blends.TUNED_ALPHA, backend)
     other: blends.Backend = "fold" if backend == "scatter" else "scatter"
     other_blend = blends.scale_by_blend(shapes, blends.TUNED_ALPHA, other)
-    pins = dosa.Pins(int8=True)
     eight_bit = dosa.scale_by_dosa(
-        "35%", anchor="8bit", pins=pins, promotion=dosa.Promotion(max_total=0)
+        None, anchor="8bit", momentum=None, pins=dosa.Pins(int8=True), promotion=False
     )
     by_rule = {rule: blends.scale_by_blend(shapes, rule, backend) for rule in RULES}
     return {

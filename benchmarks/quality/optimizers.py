@@ -1,7 +1,6 @@
 """The optimizers under comparison. Add one by adding an entry to `contenders`."""
 
 import random
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import dosa_optax as dosa
@@ -20,34 +19,25 @@ class Contender(NamedTuple):
 
 
 def dosa_at(budget: str | None, **options: Any) -> Factory:
+    """Under a budget, what momentum leaves is a pool."""
+    options = {"promotion": budget is not None} | options
     return lambda rate, shapes: dosa.dosa(rate, weight_decay=WEIGHT_DECAY, budget=budget, **options)
 
 
-def fixed_allocation(priority: Callable[[str], float]) -> Factory:
-    """A 10% budget of int8 momentum, the tier that pays best, handed out by tensor name."""
-    promotion = dosa.Promotion(score=lambda name, tier: priority(name), tiers=("int8",))
-    return dosa_at("10%", promotion=promotion)
-
-
-def random_order(draw: int) -> Callable[[str], float]:
-    return lambda name: 1 + random.Random(f"{draw} {name}").random()
-
-
 def random_gain(name: str, tier: str) -> float:
-    return random_order(1)(f"{name} {tier}")
+    return 1 + random.Random(f"1 {name} {tier}").random()
 
 
 # Alternatives to the defaults, each at a 10% budget.
 VARIANTS: dict[str, dict[str, Any]] = {
     "pool-unspent": {"promotion": dosa.Promotion(max_total=0)},
     "pool-at-random": {"promotion": dosa.Promotion(score=random_gain), "momentum": "int4"},
-    "one-step": {"promotion": dosa.Promotion(score="one_step")},
-    "paper-radius": {"radius": "paper"},
-    "v-only": {"promotion": dosa.Promotion(tiers=("v",))},
+    "one-step": {"promotion": dosa.Promotion(score="one_step"), "momentum": None},
+    "paper-radius": {"radius": "paper", "momentum": None},
+    "v-only": {"promotion": dosa.Promotion(tiers=("v",)), "momentum": None},
     "interval-50": {"promotion": dosa.Promotion(interval=50)},
     "no-eviction": {"promotion": dosa.Promotion(hysteresis=None)},
-    "blend-half": {"alpha": 0.75},
-    "blend-only": {"alpha": 0.75, "sketch": dosa.Sketch(share=1.0)},
+    "blend-only": {"alpha": 0.75, "sketch": dosa.Sketch(backend="fold", share=1), "momentum": None},
 }
 
 
@@ -79,9 +69,5 @@ def contenders(workload: Workload) -> dict[str, Contender]:
         ),
         "dosa-10-orthogonal": Contender(orthogonal, rate_scale=2),
         "dosa-10-orthogonal-short": Contender(orthogonal, rate_scale=2, length=0.7),
-        "fixed-output-first": Contender(
-            fixed_allocation(lambda name: 1 + name.startswith(workload.output_layer))
-        ),
-        **{f"fixed-random-{k}": Contender(fixed_allocation(random_order(k))) for k in (1, 2, 3)},
         **{f"with-{name}": Contender(dosa_at("10%", **given)) for name, given in VARIANTS.items()},
     }

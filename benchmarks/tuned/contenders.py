@@ -108,12 +108,12 @@ CONTENDERS = {
     "dosa-orthogonal": Contender(_ORTHOGONAL),
     "dosa-orthogonal-0.65": Contender(_ORTHOGONAL, like="dosa-orthogonal", length=0.65),
     "dosa-orthogonal-8-bit": Contender(
-        dosa_with(orthogonalize="auto", budget="20%", promotion=False), like="dosa-orthogonal"
+        dosa_with(orthogonalize="auto", momentum="int8"), like="dosa-orthogonal"
     ),
-    **{f"dosa-{x}%": Contender(dosa_with(budget=f"{x}%")) for x in (1, 3)},
-    **{f"dosa-{x}%": Contender(dosa_with(budget=f"{x}%"), like="dosa") for x in (10, 25)},
+    **{f"dosa-{x}%": Contender(dosa_with(budget=f"{x}%", promotion=True)) for x in (1, 3)},
+    **{f"dosa-{x}%": Contender(dosa_with(budget=f"{x}%", promotion=True), like="dosa") for x in (10, 25)},
     "dosa-float32-momentum": Contender(
-        dosa_with(budget="70%", momentum="float32", promotion=False), like="dosa"
+        dosa_with(momentum="float32"), like="dosa"
     ),
     "dosa-bfloat16": Contender(dosa_with(), weights=Whole(16)),
     **{f"dosa-{bits}-bits": Contender(dosa_with(), weights=Whole(bits)) for bits in (12, 10, 8)},
