@@ -12,14 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from dosa_optax._core.marking import is_marking
 from dosa_optax._core.numerics import Shape
 
 Words = TypeVar("Words", jax.Array, np.ndarray)
 
 SIXTEEN_BITS = jnp.bfloat16, jnp.float16
 _GOLDEN = np.uint32(0x9E3779B9)
-# One to add, one for the salt, and one for each of the last axes.
+# There is a key for each of so many axes, and one to add.
 _AXIS_KEYS = 3
 
 Keys = tuple[jax.Array, ...]
@@ -48,7 +47,7 @@ def hash_grid(rows: Words, columns: Words, seed: int | jax.Array) -> Words:
 
 def keys(step: ArrayLike, stream: int) -> Keys:
     """The random words from which all noise of one `stream` is made in one step."""
-    offsets = np.arange(2 + _AXIS_KEYS, dtype=np.uint32) + np.uint32(derive_seed(stream))
+    offsets = np.arange(1 + _AXIS_KEYS, dtype=np.uint32) + np.uint32(derive_seed(stream))
     words = scramble(jnp.asarray(step).astype(jnp.uint32) * _GOLDEN + scramble(offsets))
     # They are hashed once. As one array, they would make a GPU join the kernels that read them,
     # and each gradient would wait for the others.
@@ -56,17 +55,17 @@ def keys(step: ArrayLike, stream: int) -> Keys:
 
 
 def salt(index: int, shape: Shape = ()) -> np.ndarray:
-    """Distinct words for the tensor of this index: one, or in `shape` one for each layer."""
+    """Words that lie far apart, for the tensor of this index: one, or one for each layer."""
     layers = np.arange(np.prod(shape, dtype=int), dtype=np.uint32)
-    return (layers + np.uint32(index * int(_GOLDEN) % 2**32)).reshape(shape)
+    return ((layers + np.uint32(index * 2**12 % 2**32)) * _GOLDEN).reshape(shape)
 
 
 class Noise(NamedTuple):
-    """Uniform noise for one tensor: the sum of its salt and its coordinates, each times a key.
+    """Uniform noise for one tensor: the sum of its coordinates, each times a key.
 
     That is pairwise independent (Dietzfelbinger, STACS 1996), and costs no hash for each element.
-    An axis along which `salt` varies needs no coordinate. So a layer gets the same noise alone as
-    in its stack, and a tensor the same alone as in a group.
+    `salt` moves every coordinate, and an axis along which it varies needs none. So a layer gets
+    the same noise alone as in its stack, and a tensor the same alone as in a group.
     """
 
     keys: Keys
@@ -81,23 +80,22 @@ class Noise(NamedTuple):
 
     def terms(self, shape: Shape) -> list[jax.Array]:
         """Thin arrays whose sum is `words`."""
-        (start, of_salt, *of_axes), rank = self.keys, len(shape)
+        (start, *of_axes), rank = self.keys, len(shape)
         salt = jax.lax.broadcast_to_rank(self.salt, rank)
 
-        def coordinate(axis: int) -> jax.Array:
+        def key(axis: int) -> jax.Array:
             turn, place = divmod(rank - 1 - axis, _AXIS_KEYS)
-            key = scramble(of_axes[place] + np.uint32(turn)) if turn else of_axes[place]
-            line = tuple(shape[axis] if each == axis else 1 for each in range(rank))
-            return key * jax.lax.broadcasted_iota(jnp.uint32, line, axis)
+            return scramble(of_axes[place] + np.uint32(turn)) if turn else of_axes[place]
 
-        axes = (axis for axis in range(rank) if salt.shape[axis] < shape[axis])
-        return [of_salt * salt + start, *map(coordinate, axes)]
+        # A term without the salt would be shared by equal tensors, and a GPU would join their
+        # kernels.
+        *places, last = jnp.indices(shape, jnp.uint32, sparse=True) or [jnp.uint32(0)]
+        others = [key(a) * (x + salt) for a, x in enumerate(places) if salt.shape[a] < shape[a]]
+        return [of_axes[0] * (last + salt), *others[::-1], jax.lax.broadcast_to_rank(start, rank)]
 
     def words(self, shape: Shape) -> jax.Array:
-        terms = self.terms(shape)
-        # From the last axis on, no partial sum is small enough for a GPU to want to store it. But
-        # a scan would store one that lacks the salt, for all its layers to share.
-        return functools.reduce(jnp.add, terms if is_marking() else terms[::-1])
+        # From the last axis on, no partial sum is small enough for a GPU to want to store it.
+        return functools.reduce(jnp.add, self.terms(shape))
 
     def centred(self, shape: Shape) -> jax.Array:
         """From -1/2 to 1/2, in fewer instructions."""

@@ -65,7 +65,13 @@ class Packing(NamedTuple):
         return jax.lax.slice_in_dim(merged, 0, size, axis=self.axis)
 
     def unpack(self, words: jax.Array) -> jax.Array:
-        return self.ungrouped(self.field(jnp.expand_dims(words, self.axis + 1), self._indices()))
+        if self.fields == 1:
+            return words.astype(jnp.int32)
+        # The shifts take no arithmetic. A GPU would otherwise store them for all tensors, and join
+        # the kernels that read them, which then compile slowly and wait for several gradients.
+        shifts = jax.lax.slice(jax.lax.iota(jnp.int32, 32), (0,), (32,), (self.bits,))[::-1]
+        shifts = shifts.reshape(self._resized((1,) * len(self.shape), 1, self.fields))
+        return self.ungrouped(jnp.expand_dims(words, self.axis + 1) << shifts >> 32 - self.bits)
 
     def pack(self, levels: jax.Array) -> jax.Array:
         fields = self.placed(self.grouped(levels), self._indices())

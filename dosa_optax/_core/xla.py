@@ -259,3 +259,13 @@ def _confined(compute: Callable[[], T], runtime: jax.Array) -> T:
         return jax.tree.map(jnp.zeros_like, jax.eval_shape(compute))
 
     return jax.lax.cond(runtime.astype(jnp.float32) != -jnp.inf, compute, never)
+
+
+def unstack(x: jax.Array, step: jax.Array) -> list[jax.Array]:
+    """`jnp.unstack` in one launch. A GPU joins slices only if they slice something computed."""
+    if "unstack" in OFF:
+        return list(jax.lax.optimization_barrier(jnp.unstack(jax.lax.optimization_barrier(x))))
+    one = jnp.minimum(step, 1).astype(x.dtype)
+    return list(jax.lax.optimization_barrier(jnp.unstack(jax.lax.optimization_barrier(x) * one)))
+
+

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from dosa_optax._core import noise
+from dosa_optax._core import noise, xla
 from dosa_optax._core.checks import require_choice, require_decay, require_number
 from dosa_optax._core.numerics import newest_weight
 
@@ -79,9 +79,7 @@ class Scalars(NamedTuple):
       weight: the newest gradient's, in an anchor.
       longest_v_decay: `b2`, or less while the start of the run is being forgotten.
       decay: of momentum. It starts at 0, so that the first steps are not short.
-      adam: `b1`, `b2`, and the bias corrections of `mu`, of the next `mu` and of `nu`, then a 1.
-        They are one array because a GPU joins kernels that share an operand, unless that is a
-        scalar. A model's vectors then step in a few launches.
+      corrections: Adam's for the bias of `mu`, of the next `mu`, and of `nu`.
       keys: of this step's rounding noise.
     """
 
@@ -90,7 +88,7 @@ class Scalars(NamedTuple):
     weight: jax.Array
     longest_v_decay: jax.Array
     decay: jax.Array
-    adam: jax.Array
+    corrections: tuple[jax.Array, ...]
     keys: noise.Keys
     thresholds: Thresholds = Thresholds()
 
@@ -99,7 +97,6 @@ class Scalars(NamedTuple):
         t = step.astype(jnp.float32)
         decays = jnp.stack([hyper.b1, hyper.b1, hyper.b2])
         weights = newest_weight(decays, t + jnp.array([0, 1, 0], jnp.float32))
-        adam = jnp.concatenate([decays[1:], weights / (1 - decays), jnp.ones(1, jnp.float32)])
         # Adafactor's weight, which forgets the first, large gradients sooner than `b2` does.
         least_weight = t**-0.8 if forget_start else 0.0
         return cls(
@@ -108,7 +105,7 @@ class Scalars(NamedTuple):
             jnp.maximum(weights[2], least_weight),
             jnp.minimum(hyper.b2, 1 - least_weight),
             jnp.minimum(hyper.b1, (t - 1) / (t - 1 + _RAMP)),
-            jax.lax.optimization_barrier(adam),
+            xla.computed_once(tuple(jnp.unstack(weights / (1 - decays)))),
             noise.keys(step, stream=0),
         )
 

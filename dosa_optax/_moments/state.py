@@ -139,14 +139,15 @@ class BlendState(NamedTuple):
 
         def part(tensor: Tensor) -> FirstMoment:
             momentum = self.blueprint.momenta.get(tensor.index)
+            scaled = params[tensor.index] is not None
+            plain = FirstMoment(tensor.matrix, momentum, nesterov, gain=hidden.gain, scaled=scaled)
             if tensor.index not in hidden.indices:
-                return FirstMoment(tensor.matrix, momentum, nesterov, gain=hidden.gain)
+                return plain
             if isinstance(momentum, FourLevels):
                 momentum = dataclasses.replace(momentum, repaid=0.0)
             # Muon takes Nesterov's form, which lets the small directions that it lifts be fresh.
-            return FirstMoment(
-                tensor.matrix, momentum, True, True, any(tensor.spec[0]), hidden.gain
-            )
+            muon = {"nesterov": True, "orthogonalized": True, "layers_together": any(tensor.spec[0])}
+            return dataclasses.replace(plain, momentum=momentum, **muon)
 
         tensors = self.blueprint.layout.filled
         return {t.index: Job(part(t), (self.stored(t), params[t.index])) for t in tensors}

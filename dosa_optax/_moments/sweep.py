@@ -6,6 +6,7 @@ equal parts are stacked and step together, because the time to compile goes with
 
 import dataclasses
 import functools
+import math
 import os
 import re
 from collections.abc import Hashable, Sequence
@@ -17,6 +18,7 @@ import jax.numpy as jnp
 from dosa_optax._core import noise, xla
 from dosa_optax._core.marking import Layer, Operands, is_marking, per_tensor
 from dosa_optax._core.noise import Noise
+from dosa_optax._core.numerics import straight_through
 from dosa_optax._core.trees import Tree
 from dosa_optax._layout.tensors import UNMARKED, Layout, Tensor
 from dosa_optax._moments.scalars import Scalars
@@ -26,7 +28,7 @@ _GROUP_SHARE = float(os.environ.get("SHARE", 1 / 8))
 # A group of at most so many elements costs little memory in any model.
 _SMALL_GROUP = int(os.environ.get("SMALL", 2**25))
 # A CPU takes longer to copy a larger tensor than to compile its kernels.
-_LARGEST_ON_A_CPU = int(os.environ.get("CPU", 2**16))
+_SMALL_TENSOR = int(os.environ.get("CPU", 2**16))
 
 
 class Passed(NamedTuple):
@@ -65,10 +67,9 @@ class Part:
     def takes_groups(self) -> bool:
         return True
 
-    @property
-    def passes_on_what_it_keeps(self) -> bool:
-        """Whether its result can be computed from what it keeps alone."""
-        return False
+    def from_kept(self, kept: Tree, like: jax.Array) -> jax.Array | None:
+        """What it passed on, if that follows from what it keeps alone."""
+        return None
 
 
 class Job(NamedTuple):
@@ -124,13 +125,12 @@ def sweep(
                 next(filter(None, reasons), None),
             )
             carried = after if uses_shared else carried
-            results |= dict(
-                zip(indices, _unstacked((flow, kept), len(group), scalars), strict=True)
-            )
+            each = [(flow, kept)] if len(group) == 1 else _unstacked(own_parts[-1], flow, kept, scalars)
+            results |= dict(zip(indices, each, strict=True))
         return results, carried
 
     # Inside the backward pass, each tensor steps as soon as it can.
-    limits = (_LARGEST_ON_A_CPU, layout.parameters) if together and not is_marking() else (0, 0)
+    limits = (_SMALL_TENSOR, layout.parameters) if together and not is_marking() else (0, 0)
     on_cpu, usual = (_groups(tensors, parts, operands, each, layout.parameters) for each in limits)
     if on_cpu == usual:
         results, shared = in_turn(usual)
@@ -152,7 +152,7 @@ def _through_parts(
         kept.append(passed.kept)
     if shared is not None:
         # The next tensor writes it in place, so this one must have finished reading it.
-        if parts[-1].passes_on_what_it_keeps:
+        if parts[-1].from_kept(kept[-1], flow) is not None:
             factor, shared = xla.finished((kept[-1].factor, shared), scalars.step)
             kept[-1] = kept[-1]._replace(factor=factor)
         else:
@@ -172,19 +172,20 @@ def _groups(
     largest_tensor: int,
     parameters: int,
 ) -> list[list[Tensor]]:
-    """Runs of equal tensors. Adam's step is one kernel, so exact tensors stay alone."""
+    """Runs of equal tensors. Adam's step is one kernel, so a large exact tensor stays alone."""
     kinds: dict[Hashable, list[Tensor]] = {}
     for tensor in sorted(tensors, key=_natural_order):
         k, (leaves, structure) = tensor.index, jax.tree.flatten(operands[tensor.index])
-        alone = tensor.why_exact or tensor.size > largest_tensor
+        alone = tensor.size > min(largest_tensor, _SMALL_TENSOR if tensor.why_exact else math.inf)
         alone = alone or not all(part.takes_groups for part in parts[k])
         kind = parts[k], tensor.spec, structure, tuple((x.shape, x.dtype) for x in leaves)
         kinds.setdefault(k if alone else kind, []).append(tensor)
 
     groups, room = [], max(_GROUP_SHARE * parameters, _SMALL_GROUP)
     for equal in kinds.values():
-        runs = -(-len(equal) // max(int(room // equal[0].size), 1))
-        length = -(-len(equal) // runs)
+        # Runs of one length share their kernels, so the longest that leaves least over is best.
+        most = min(max(int(room // equal[0].size), 1), len(equal))
+        length = min(range(most, most // 2, -1), key=lambda length: len(equal) % length > 0)
         groups += [equal[start : start + length] for start in range(0, len(equal), length)]
     # The small go first, so that a large one's temporaries can take their gradients' place.
     return sorted(groups, key=lambda group: len(group) * group[0].size)
@@ -196,20 +197,31 @@ def _natural_order(tensor: Tensor) -> list[str]:
 
 
 def _stacked(trees: list[Tree]) -> Tree:
-    return trees[0] if len(trees) == 1 else jax.tree.map(lambda *x: jnp.stack(x), *trees)
+    if len(trees) == 1:
+        return trees[0]
+    return xla.computed_once(jax.tree.map(lambda *x: jnp.stack(x), *trees))
 
 
-def _unstacked(tree: Tree, count: int, scalars: Scalars) -> list[Tree]:
-    if count == 1:
-        return [tree]
+@functools.partial(jax.jit, static_argnums=0)
+def _unstacked(last: Part, flow: Tree, kept: list[Tree], scalars: Scalars) -> list[Tree]:
+    """Each tensor's flow and what its stages keep."""
+    count = len(jax.tree.leaves(flow)[0])
 
-    def parts(x: jax.Array) -> list[jax.Array]:
-        if not x.ndim:
-            return [x, *[jnp.zeros_like(x)] * (count - 1)]
-        if "unstack" in xla.OFF or x.dtype == bool:
-            return list(jnp.unstack(x))
-        one = jnp.minimum(scalars.step, 1).astype(x.dtype)
-        return [each * one for each in jnp.unstack(x)]
+    def apart(tree: Tree, stored: bool) -> list[Tree]:
+        def parts(x: jax.Array) -> list[jax.Array]:
+            if not x.ndim:
+                return [x, *[jnp.zeros_like(x)] * (count - 1)]
+            is_small = x[0].size <= _SMALL_TENSOR
+            return xla.unstack(x, scalars.step) if stored or is_small else list(jnp.unstack(x))
 
-    leaves, structure = jax.tree.flatten(tree)
-    return [structure.unflatten(each) for each in zip(*map(parts, leaves), strict=True)]
+        leaves, structure = jax.tree.flatten(tree)
+        split = list(map(parts, leaves))
+        return [structure.unflatten(each[k] for each in split) for k in range(count)]
+
+    flows, kepts = apart(flow, stored=False), apart(kept, stored=True)
+
+    def own(flow: Tree, kept: list[Tree]) -> Tree:
+        again = None if "own" in xla.OFF else last.from_kept(kept[-1], flow)
+        return flow if again is None else straight_through(again, flow)
+
+    return [(own(flow, kept), kept) for flow, kept in zip(flows, kepts, strict=True)]

@@ -12,6 +12,7 @@ and `m` is the update. Vectors and small matrices follow Adam.
 """
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
@@ -19,7 +20,7 @@ import jax.numpy as jnp
 
 from dosa_optax._core import xla
 from dosa_optax._core.noise import Noise
-from dosa_optax._core.numerics import clean, narrow, widen
+from dosa_optax._core.numerics import Shape, clean, narrow, widen
 from dosa_optax._layout.matrix import Matrix
 from dosa_optax._moments import finish
 from dosa_optax._moments.anchors import Anchor, Arrays
@@ -45,7 +46,7 @@ class SecondMoment(Part):
     def __call__(self, grad: jax.Array, old: Arrays, scalars: Scalars, noise: Noise) -> Passed:
         """Keeps the new arrays, and the count of elements that are not finite."""
         if self.anchor is None:
-            b2 = scalars.adam[1]
+            b2 = scalars.hyper.b2
             nu = b2 * old[0] + (1 - b2) * clean(grad) ** 2
             return Passed(Exact(grad, nu), ((nu,), xla.count_not_finite(grad)))
         new, direction, not_finite = self.anchor.advance(old, grad, scalars, noise.other(1))
@@ -68,6 +69,7 @@ class FirstMoment(Part):
     orthogonalized: bool = False
     layers_together: bool = False
     gain: float = 1.0
+    scaled: bool = False
 
     def __call__(
         self,
@@ -94,7 +96,7 @@ class FirstMoment(Part):
         return Passed(narrow(update, dtype), stored)
 
     def _adam(self, exact: Exact, mu: jax.Array, scalars: Scalars) -> tuple[jax.Array, Stored]:
-        (b1, _, now, ahead, of_nu, _), grad = scalars.adam, clean(exact.grad)
+        b1, (now, ahead, of_nu), grad = scalars.hyper.b1, scalars.corrections, clean(exact.grad)
         mu = (b1 * widen(mu) + (1 - b1) * grad).astype(mu.dtype)
         mean = now * widen(mu)
         if self.nesterov:
@@ -105,6 +107,14 @@ class FirstMoment(Part):
             update *= clipping_factor(mean_square, scalars.thresholds.exact)
         return update, Stored(mu)
 
-    @property
-    def passes_on_what_it_keeps(self) -> bool:
-        return type(self.momentum) is Levels and not self.nesterov
+    def from_kept(self, kept: Stored, like: jax.Array) -> jax.Array | None:
+        finished = self.nesterov or self.orthogonalized or self.scaled
+        if finished or type(self.momentum) is not Levels:
+            return None
+        return _read(self.momentum, self.gain, kept, like.shape, like.dtype)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 3, 4))
+def _read(momentum: Levels, gain: float, stored: Stored, shape: Shape, dtype: jnp.dtype) -> jax.Array:
+    step = momentum.read(stored, shape)
+    return narrow(step if gain == 1 else gain * step, dtype)
