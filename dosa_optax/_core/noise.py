@@ -118,7 +118,7 @@ def uniform(words: jax.Array) -> jax.Array:
 def at_random(exact: jax.Array, dtype: DTypeLike, words: jax.Array) -> jax.Array:
     """In float32, one of the two values of a 16-bit `dtype` around each element, without bias."""
     bits = jax.lax.bitcast_convert_type(exact, jnp.uint32)
-    if dtype == jnp.bfloat16:
+    if jnp.dtype(dtype) == jnp.bfloat16:
         # A carry out of the lower half rounds up, as often as that half is large.
         kept = (bits + (words >> 16)) & np.uint32(0xFFFF0000)
         rounded = jax.lax.bitcast_convert_type(kept, jnp.float32)

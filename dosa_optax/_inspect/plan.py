@@ -94,7 +94,9 @@ class Plan:
 
 
 def plan(
-    params: Tree, budget: optax.GradientTransformation | str | float | None = None, **options: Any
+    params: Tree,
+    budget: optax.GradientTransformation | optax.MultiSteps | str | float | None = None,
+    **options: Any,
 ) -> Plan:
     """Shows what an optimizer will keep, without allocating anything.
 
@@ -115,7 +117,7 @@ def plan(
         raise ValueError("`params` holds no parameters to plan for.")
     if unknown := options.keys() - inspect.signature(dosa).parameters.keys():
         raise TypeError(f"`plan` takes the arguments of dosa.dosa, not {sorted(unknown)}.")
-    if isinstance(budget, optax.GradientTransformation):
+    if isinstance(budget, optax.GradientTransformation | optax.MultiSteps):
         if options:
             raise TypeError(f"`plan` takes an optimizer or {sorted(options)}, but not both.")
         optimizer = budget

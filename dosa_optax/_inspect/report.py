@@ -153,7 +153,7 @@ def report(state: Tree, params: Tree = None, *, full: bool = False) -> Report:
       >>> import dosa_optax as dosa, jax.numpy as jnp
       >>> params = {"w": jnp.ones((256, 256))}
       >>> print(dosa.report(dosa.dosa(1e-3, budget=0.0).init(params), params))
-      DOSA at step 0: 2.2 KiB of state, 0.4% of AdamW's 512.0 KiB.
+      DOSA at step 0: 2.1 KiB of state, 0.4% of AdamW's 512.0 KiB.
       Exact: 0 tensors. Compressed: 1. There is no pool.
     """
     found, params = find(state), unpacked_shapes(params)

@@ -58,6 +58,11 @@ class _Kernel(NamedTuple):
         return cls(tensor, tuple(parts[:-own]), "_".join(parts[-own:]), array)
 
     @property
+    def depth(self) -> int:
+        """The scopes around its module. Flax and Haiku name an embedding's array for its kind."""
+        return len(self.scope) - (self.module in ("embedding", "embeddings") and bool(self.scope))
+
+    @property
     def sides(self) -> set[int]:
         return {self.tensor.matrix.rows, self.tensor.matrix.columns}
 
@@ -132,7 +137,7 @@ def _last_layers(
     series = {}
     for kernel in sorted((k for k in outer if len(k.scope) == depth), key=_by_number):
         series[kernel.scope, _unnumbered(kernel.module)] = kernel
-    if not any(len(table.scope) < depth for table in tables):
+    if not any(table.depth < depth for table in tables):
         return list(series.values())
     # An embedding that lies further out is the output layer too, unless a kernel ends in the
     # width of a vocabulary, or in one that no other has.

@@ -182,9 +182,7 @@ def _sides(shape: Shape, axes: list[int]) -> Sides:
     long = [a for a in others if shape[a] >= (_LONG_FIRST_AXIS if a == axes[0] else _LONG_AXIS)]
     side = long[-1:]
     for axis in sorted(set(others) - set(side), reverse=True):
-        length = _count(shape, side)
-        least = _THINNEST_SIDE if axis == axes[0] else _LONG_AXIS
-        if length < least or length * shape[longest] <= SMALL:
+        if _count(shape, side) < (_THINNEST_SIDE if axis == axes[0] else _LONG_AXIS):
             side.append(axis)
     return (longest,), tuple(side)
 

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import hashlib
+import itertools
 import json
 import math
 from typing import TypeVar
@@ -206,9 +207,11 @@ class Hints:
             marked = any(marks[k]) and 0 not in rows + columns
             striped = striped_axes(specs[k], stripe_axes, first=int(marked))
             # A stripe cannot keep layers apart when the layers themselves are sharded.
-            layers = shape[0] if marked and 0 not in striped else 1
+            apart = itertools.takewhile(lambda a: a not in (*rows, *columns, *striped), _axes_of(shape))
+            layers = math.prod(shape[axis] for axis in apart) if marked else 1
             pinned = pins[k] or (("exact",) if rest_exact else ())
-            why_exact, striping = _why_exact(shape, matrix, pinned), (stripes, striped, layers)
+            why_exact = _why_exact(shape, matrix, pinned, marked)
+            striping = stripes, striped, layers
             state = specs[k], why_exact, pinned, Striping(shape, *striping)
             return Tensor(k, leaf.name, shape, matrix, *state, axes[k], _is_complex(leaf), given[k])
 
@@ -263,12 +266,12 @@ def _within_limits(name: str, shape: Shape, matrix: Matrix) -> Matrix:
     return matrix
 
 
-def _why_exact(shape: Shape, matrix: Matrix, pins: tuple[str, ...]) -> str | None:
+def _why_exact(shape: Shape, matrix: Matrix, pins: tuple[str, ...], marked: bool) -> str | None:
     if not math.prod(shape):
         return "empty"
     if min(matrix.rows, matrix.columns) == 1:
         return "vector"
-    if matrix.size <= SMALL:
+    if (matrix.size if marked else math.prod(shape)) <= SMALL:
         return "small"
     return "pinned" if "exact" in pins else None
 

@@ -155,7 +155,8 @@ class AdvancePages(Paging):
         tiling, old = self.tiling.over(shape), self.v(pool, table.pages, shape)
         v, added = _stepped(direction, old, tiling.spread(table.weights), hyper)
         added = jnp.where(tiling.spread(table.pages > 0), added, 0.0)
-        results = encode(v, pool.dtype, noise.words(shape)), jnp.sum(added, -1, keepdims=True)
+        added = jnp.sum(added, max(self.matrix.axes), keepdims=True)
+        results = encode(v, pool.dtype, noise.words(shape)), added
         pool, (bits, added) = xla.before_overwriting(pool, lambda: results, hyper.eps)
         pool = self.pages.write(pool, table.pages.ravel(), tiling.cut_up(bits))
         return pool, jnp.sum(added, self.matrix.axes, keepdims=True)

@@ -61,7 +61,7 @@ class Promotion:
     def __post_init__(self) -> None:
         if not callable(self.score):
             require_choice("Promotion.score", self.score, ("horizon", "one_step", None))
-        if self.tiers is not None and list(self.tiers) not in [[tier] for tier in TIERS]:
+        if self.tiers not in (None, *((tier,) for tier in TIERS), *([tier] for tier in TIERS)):
             raise ValueError(
                 f"`Promotion.tiers` must be ('v16',) or ('v',); got {self.tiers!r}. The pool "
                 "holds exact `v` in one format. Choose momentum's with `momentum` or `pins`."

@@ -106,7 +106,7 @@ def test_each_accelerators_path_gives_the_cpus_results(platform, options, monkey
     shapes = {"rows": (100, 64), "long": (3, 1111), "stack": (8, 40, 40), "kernel": (3, 3, 16, 32)}
     grads = gradient_stream(shapes, 8)
     tx = dosa.scale_by_dosa(
-        "20%",
+        "40%" if options else "25%",
         momentum="int4",
         stacked={key: key == "stack" for key in shapes},
         promotion=dosa.Promotion(interval=3),

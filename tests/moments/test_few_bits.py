@@ -84,7 +84,7 @@ def test_all_of_the_weight_decay_reaches_bfloat16_weights(weight_decay):
 
 
 def test_equal_tensors_do_not_share_their_noise():
-    grads = np.random.default_rng(0).normal(size=(30, 128, 128)).astype(np.float32)
+    grads = np.random.default_rng(0).normal(size=(600, 64, 64)).astype(np.float32)
     tx = dosa.scale_by_dosa(0.9, momentum="int4", promotion=False)
     errors = np.array(scanned(tx, [grads, grads])) - steps_of("float32", grads)
     # They round the same values at first, which alone would correlate errors with shared noise.

@@ -100,7 +100,7 @@ def test_mu_dtype_is_adamws():
     ours, state = run(dosa.scale_by_dosa("100%", mu_dtype=jnp.bfloat16), grads)
     theirs, adam = run(optax.scale_by_adam(mu_dtype=jnp.bfloat16), grads)
     anchor, *_, last = stages_of(state)
-    chex.assert_trees_all_equal_dtypes((last.mu, anchor.nu), (adam.mu, adam.nu))
+    chex.assert_trees_all_equal_dtypes([*last.mu, *anchor.nu], jax.tree.leaves((adam.mu, adam.nu)))
     chex.assert_trees_all_close(ours, theirs, atol=0.02)
 
 

@@ -32,7 +32,7 @@ def oscillating(steps, amplitude=2.0):
 def stored(state):
     """The rows' basis and the momentum in the columns', then the other way round."""
     last = stages_of(state).blend
-    sides = last.mu.reshape(SHAPE[0], -1), last.factor.reshape(SHAPE[1], -1)
+    sides = last.mu[0].reshape(SHAPE[0], -1), last.factor[0].reshape(SHAPE[1], -1)
     return [np.split(np.float64(side), 2, axis=1) for side in sides]
 
 
@@ -124,7 +124,7 @@ def test_convert_keeps_a_momentum_of_low_rank():
     grads, dense = [np.float32(pattern)] * 20, dosa.scale_by_dosa("100%")
     state = dosa.convert(run(dense, grads)[1], RANK_2, grads[0])
     back = dosa.convert(state, dense, grads[0])
-    chex.assert_trees_all_close(stages_of(back).blend.mu, (1 - 0.9**20) * grads[0], atol=0.02)
+    chex.assert_trees_all_close(stages_of(back).blend.mu[0], (1 - 0.9**20) * grads[0], atol=0.02)
 
 
 def test_the_budget_sets_the_rank():

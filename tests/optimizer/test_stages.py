@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import dosa_optax as dosa
-from tests.support import gradient_stream, run, stages_of, state_bytes
+from tests.support import gradient_stream, held, run, stages_of, state_bytes
 
 SHAPES = {"w": (64, 96), "twin": (64, 96), "stack": (2, 64, 64), "b": (96,)}
 
@@ -35,7 +35,9 @@ def test_scale_by_dosa_is_the_chain_of_its_stages(momentum, alpha, extra):
     theirs, their_state = run(chained, grads)
     assert 0 < dosa.metrics(state)["v_share"] < 0.9
     assert (stages_of(state).sketch is None) == (alpha is None)
-    assert dosa.report(state).rows == dosa.report(their_state).rows
+    assert held(state, "v16") == held(their_state, "v16")
+    bounds = (stages_of(each).select.record.bounds for each in (state, their_state))
+    chex.assert_trees_all_close(*bounds, rtol=1e-4)
     chex.assert_trees_all_equal(ours, theirs)
 
 

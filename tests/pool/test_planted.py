@@ -86,7 +86,7 @@ def test_pages_move_once_when_the_useful_tensor_changes():
 
     # This budget has pages for one tensor's `v`, and none over. Its default probes would be too few
     # for the holder's interval and the challenger's to separate.
-    optimizer = with_dosa(0.119, promotion=dosa.Promotion(probes=16))
+    optimizer = with_dosa(0.116, promotion=dosa.Promotion(probes=16))
     run = trainer(problem, optimizer, steps=700, watch=watch)
     _, state, (losses, evictions) = run(0.02)
     assert share_of(state, "w4", EXACT_V) == 1

@@ -46,7 +46,7 @@ def test_unused_tiers_leave_nothing_that_orbax_refuses(budget, tmp_path):
 @pytest.mark.parametrize(
     ("options", "params"),
     [
-        ({"budget": "51%"}, PARAMS),
+        ({"budget": "25%"}, PARAMS),
         ({"sketch": dosa.Sketch(seed=1)}, PARAMS),
         ({"sketch": dosa.Sketch(backend="fold"), "widths": 960}, PARAMS),
         ({"promotion": dosa.Promotion(seed=1)}, PARAMS),

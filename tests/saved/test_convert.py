@@ -105,7 +105,7 @@ def test_anchors_and_sketches_are_as_if_trained_from_the_start(options):
     new = dosa.dosa(1.0, momentum=None, **options)
     converted = stages_of(dosa.convert(run(optax.adamw(1.0), grads)[1], new, grads[0]))
     trained = stages_of(run(new, grads)[1])
-    factors = [(state.anchor.nu, state.anchor.factors["w"][0]) for state in (converted, trained)]
+    factors = [(state.anchor.nu, state.anchor.factors[-1][0]) for state in (converted, trained)]
     chex.assert_trees_all_close(*factors, rtol=1e-3)
     chex.assert_trees_all_close(converted.sketch, trained.sketch, rtol=1e-2, atol=1e-2)
 
@@ -136,9 +136,10 @@ def test_adafactors_factors_become_the_anchor():
     v = 0.0
     for count, grad in enumerate(grads, start=1):
         v += count**-0.8 * (grad["w"] ** 2 - v)
-    np.testing.assert_allclose(converted.nu["w"], v.mean(0, keepdims=True), rtol=1e-3)
-    np.testing.assert_allclose(converted.factors["w"][0], v.mean(1, keepdims=True), rtol=1e-3)
-    np.testing.assert_allclose(converted.nu["b"] / (1 - 0.999**5), state[0].v["b"], rtol=1e-3)
+    (bias, lines), (_, (others,)) = converted.nu, converted.factors
+    np.testing.assert_allclose(lines, v.mean(0, keepdims=True), rtol=1e-3)
+    np.testing.assert_allclose(others, v.mean(1, keepdims=True), rtol=1e-3)
+    np.testing.assert_allclose(bias / (1 - 0.999**5), state[0].v["b"], rtol=1e-3)
 
 
 def test_states_that_cannot_be_converted():

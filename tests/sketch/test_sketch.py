@@ -4,6 +4,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import dosa_optax as dosa
@@ -189,7 +190,7 @@ def test_closed_form_rules_need_no_exact_v(rule):
     )
     *_, v = reference.debiased_averages((g["w"] ** 2 for g in grads), 0.999)
     bias = diagnostics.blend_errors(v)["(root)"].r ** 2
-    noise = 3.0 * (0.001 / 1.999 if rule == "global" else 1)
+    noise = (128**2 - 1) / 4096 * (0.001 / 1.999 if rule == "global" else 1)
     silent, alpha = stages_of(state).blend.rule.alpha
     assert alpha == pytest.approx(bias / (bias + noise), rel=0.05)
     assert silent == (0 if rule == "per_tensor" else alpha)
