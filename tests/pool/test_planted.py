@@ -37,7 +37,8 @@ def test_it_matches_adam_and_the_oracle_where_only_v_helps():
     problem = planted_v()
     loss, state, _ = best_run(problem, with_dosa(0.15))
     adam = tuned_loss(problem, functools.partial(optax.adam, b2=0.99))
-    assert [k for k in range(6) if share_of(state, f"w{k}", EXACT_V)] == [2]
+    # Spare pages stay with a tensor whose first gradients did not factor: nothing else bids.
+    assert [row.candidate for row in dosa.report(state).rows if row.lower > 0] == ["w2"]
     assert share_of(state, "w2", EXACT_V) == 1
     assert loss < 1.3 * adam
     assert loss < 1.3 * tuned_loss(problem, oracle(0.15, "w2", "v"))
