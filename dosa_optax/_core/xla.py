@@ -19,6 +19,7 @@ T = TypeVar("T")
 OFF = os.environ.get("OFF", "").split(",")
 _CHEAP_TO_STORE = 2**14
 _GPU_PARTS = 8
+_SLABS = 32
 
 
 def on_a_mesh(x: jax.Array) -> bool:
@@ -232,6 +233,28 @@ def before_overwriting(buffers: B, read: Callable[[], T], runtime: jax.Array) ->
         lambda: (buffers, _confined(read, runtime)),
         lambda: jax.lax.optimization_barrier((buffers, read())),
     )
+
+
+def overwritten(
+    x: jax.Array, function: Callable[[jax.Array], jax.Array], step: jax.Array
+) -> jax.Array:
+    """The element-wise `function(x)`, stored in the place of `x`. A CPU needs a loop for that."""
+    axis = max(range(x.ndim), key=lambda axis: math.gcd(x.shape[axis], _SLABS))
+    slabs = math.gcd(x.shape[axis], _SLABS)
+    extent = x.shape[axis] // slabs
+
+    def rewrite(index: jax.Array, x: jax.Array) -> jax.Array:
+        start = index * extent
+        places = start + jnp.arange(extent)
+        slab = _confined(lambda: jnp.take(function(x), places, axis, mode="clip"), step + index)
+        return jax.lax.dynamic_update_slice_in_dim(x, slab, start, axis)
+
+    def at_once() -> jax.Array:
+        return finished(function(x), step)
+
+    if on_a_mesh(x) or slabs == 1 or x.size <= _CHEAP_TO_STORE:
+        return at_once()
+    return cpu_or_other(lambda: jax.lax.fori_loop(0, slabs, rewrite, x), at_once)
 
 
 def read_first(read: Callable[[], T], runtime: jax.Array) -> T:

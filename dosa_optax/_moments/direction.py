@@ -60,8 +60,11 @@ class Direction:
         """In the gradient's place and dtype, for readers that cannot compute it as they go."""
         if self.estimate is None:
             return self
-        elements = narrow(self.elements(scalars.hyper), self.grad.dtype)
-        return Direction(xla.finished(elements, scalars.step), None, self.sizes)
+
+        def elements(grad: jax.Array) -> jax.Array:
+            return narrow(dataclasses.replace(self, grad=grad).elements(scalars.hyper), grad.dtype)
+
+        return Direction(xla.overwritten(self.grad, elements, scalars.step), None, self.sizes)
 
     def measured(self, matrix: Matrix, hyper: Hyperparameters) -> "Direction":
         """With its energy taken from its elements, in a pass of their own."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 
+from dosa_optax._core import xla
 from dosa_optax._layout.hidden import Hidden
 from dosa_optax._moments.direction import Direction, Sizes
 from dosa_optax._moments.scalars import Hyperparameters, Scalars, Thresholds
@@ -129,6 +130,8 @@ def step_select(
         state.pool,
         together=settings.together,
     )
+    # A blend reads the pool and then overwrites the gradients, so the probes must have been taken.
+    samples, pool = xla.finished((samples, pool), scalars.step)
     decoded: tuple[jax.Array, ...] = ()
     if sketch and blueprint.score.reads_sketches:
         moments = ({k: sketch.decoded(k, moment) for k in jobs} for moment in "mv")

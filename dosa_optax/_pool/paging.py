@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from dosa_optax._core import xla
 from dosa_optax._core.noise import Noise
-from dosa_optax._core.numerics import mix, ratio, straight_through
+from dosa_optax._core.numerics import Shape, mix, ratio, straight_through
 from dosa_optax._layout.matrix import Matrix
 from dosa_optax._moments.direction import Direction, Estimate
 from dosa_optax._moments.scalars import Hyperparameters, Scalars
@@ -54,7 +54,7 @@ class Paging(Part):
     def why_whole(self) -> str | None:
         return None if self.tiling.layered else "its layers share tiles of the pool"
 
-    def v(self, pool: jax.Array, pages: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    def v(self, pool: jax.Array, pages: jax.Array, shape: Shape) -> jax.Array:
         """In the tensor's shape. It means nothing for the tiles without a page."""
         tiling = self.tiling.over(shape)
 
@@ -73,16 +73,20 @@ class Paging(Part):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Promoted:
-    """An estimate that is exact where a tile is `held`."""
+    """An estimate that is exact where a tile has a page."""
 
     others: Estimate
-    held: jax.Array
-    v: jax.Array
+    pool: jax.Array
+    pages: jax.Array
+    paging: Paging = dataclasses.field(metadata={"static": True})
+    shape: Shape = dataclasses.field(metadata={"static": True})
 
     def root(self) -> jax.Array:
+        held = self.paging.tiling.over(self.shape).spread(self.pages > 0)
+        exact = jnp.sqrt(self.paging.v(self.pool, self.pages, self.shape))
         # The pool's integers carry no derivative, so its tiles take the anchor's.
         others = self.others.root()
-        return straight_through(jnp.where(self.held, jnp.sqrt(self.v), others), others)
+        return straight_through(jnp.where(held, exact, others), others)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,9 +97,7 @@ class ReadPages(Paging):
         self, direction: Direction, pages: jax.Array, scalars: Scalars, _: Noise, pool: jax.Array
     ) -> tuple[Passed, jax.Array]:
         assert direction.estimate is not None
-        shape = direction.grad.shape
-        held, v = self.tiling.over(shape).spread(pages > 0), self.v(pool, pages, shape)
-        promoted = Promoted(direction.estimate, held, v)
+        promoted = Promoted(direction.estimate, pool, pages, self, direction.grad.shape)
         return Passed(dataclasses.replace(direction, estimate=promoted)), pool
 
 

@@ -59,12 +59,14 @@ class Blended:
     """The estimate of Eq. 8."""
 
     anchor: Estimate
-    decoded: jax.Array
+    buckets: jax.Array
     alpha: jax.Array
     floor: jax.Array
+    sketcher: Sketcher = dataclasses.field(metadata={"static": True})
 
     def root(self) -> jax.Array:
-        return jnp.sqrt(blend(self.anchor.root() ** 2, self.decoded, self.alpha, self.floor))
+        decoded = self.sketcher.decode(self.buckets)
+        return jnp.sqrt(blend(self.anchor.root() ** 2, decoded, self.alpha, self.floor))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +88,7 @@ class Blend(Part):
     ) -> Passed:
         assert direction.estimate is not None
         buckets, alpha, floor = own
-        estimate = Blended(direction.estimate, self.sketcher.decode(buckets), alpha, floor)
+        estimate = Blended(direction.estimate, buckets, alpha, floor, self.sketcher)
         return Passed(dataclasses.replace(direction, estimate=estimate))
 
 

@@ -9,14 +9,16 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from dosa_optax._core.noise import hash_grid
-from dosa_optax._core.numerics import pad_axis
 
 Backend = Literal["scatter", "fold"]
 
+# Coordinates are counted in 32 bits.
+LONGEST = 2**32 - 1
 # The input is read in up to this many parts, so temporaries stay a small share of it.
-_PARTS = 16
+_PARTS = 32
 
 
 def encode(
@@ -30,17 +32,19 @@ def encode(
     length = x.shape[-1]
     if width >= length:
         return transform(x)
-    rows = -(-length // width)
-    part_rows = -(-rows // _PARTS)
-    parts = -(-rows // part_rows)
+    part_length = -(-length // _PARTS)
 
     def add_part(index: jax.Array, sketch: jax.Array) -> jax.Array:
-        padded = pad_axis(x, -1, parts * part_rows * width)
-        split = padded.reshape(*x.shape[:-1], parts, part_rows, width)
-        part = transform(jax.lax.dynamic_index_in_dim(split, index, -3, keepdims=False))
-        negative, buckets = _hashes(index * part_rows, part_rows, width, seed, backend)
+        # Padding would copy `x`. The last part starts early, and leaves out what was added.
+        first = index.astype(jnp.uint32) * part_length
+        start = jnp.minimum(first, np.uint32(length - part_length))
+        places = start + jnp.arange(part_length, dtype=jnp.uint32)
+        part = transform(jax.lax.dynamic_slice_in_dim(x, start, part_length, x.ndim - 1))
+        part = jnp.where(jax.lax.broadcast_to_rank(places >= first, x.ndim), part, 0)
+        negative, buckets = _hashes(places, width, seed, backend)
         return sketch.at[..., buckets].add(_signed(part, negative), mode="promise_in_bounds")
 
+    parts = -(-length // part_length)
     return jax.lax.fori_loop(0, parts, add_part, jnp.zeros_like(transform(x[..., :width])))
 
 
@@ -51,10 +55,8 @@ def decode(
     width = sketch.shape[-1]
     if width >= length:
         return sketch
-    rows = -(-length // width)
-    negative, buckets = _hashes(0, rows, width, seed, backend)
-    values = _signed(sketch.at[..., buckets].get(mode="promise_in_bounds"), negative)
-    return values.reshape(*sketch.shape[:-1], rows * width)[..., :length]
+    negative, buckets = _hashes(jnp.arange(length, dtype=jnp.uint32), width, seed, backend)
+    return _signed(sketch.at[..., buckets].get(mode="promise_in_bounds"), negative)
 
 
 def relative_variance(length: int, width: int, backend: Backend = "scatter") -> float:
@@ -71,11 +73,11 @@ def relative_variance(length: int, width: int, backend: Backend = "scatter") -> 
 
 
 def _hashes(
-    first_row: int | jax.Array, rows: int, width: int, seed: int | jax.Array, backend: Backend
+    places: jax.Array, width: int, seed: int | jax.Array, backend: Backend
 ) -> tuple[jax.Array, jax.Array]:
-    """Whether each cell's sign is negative, and its bucket."""
-    row, column = jnp.indices((rows, width), jnp.uint32)
-    words = hash_grid(row + jnp.asarray(first_row).astype(jnp.uint32), column, seed)
+    """Whether each coordinate's sign is negative, and its bucket."""
+    row, column = jnp.divmod(places, np.uint32(width))
+    words = hash_grid(row, column, seed)
     buckets = column if backend == "fold" else (words & 0x7FFFFFFF) % width
     return words >> 31 == 1, buckets.astype(jnp.int32)
 

@@ -189,6 +189,11 @@ def design_sketches(
     moments, tensors = options.moments or "mv", layout.sketchable
     if not tensors:
         return None
+    if too_long := [t.name for t in tensors if t.striping.length > count_sketch.LONGEST]:
+        raise ValueError(
+            f"{too_long[0]} has 2**32 elements or more in one layer on one device, which is too "
+            "many to sketch. Mark its layers with `stacked`, or shard it with `sharding`."
+        )
     parts = [tensor.striping.parts for tensor in tensors]
 
     def per_tensor(name: str, option: Tree) -> list[Tree]:
