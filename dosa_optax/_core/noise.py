@@ -81,7 +81,11 @@ class Noise(NamedTuple):
     def terms(self, shape: Shape) -> list[jax.Array]:
         """Thin arrays whose sum is `words`."""
         (start, *of_axes), rank = self.keys, len(shape)
+        *places, last = jnp.indices(shape, jnp.uint32, sparse=True) or [jnp.uint32(0)]
         salt = jax.lax.broadcast_to_rank(self.salt, rank)
+        if rank > 2 and not self.salt.ndim:
+            # What layers share would be made once, outside their scan, and stored.
+            salt += places[0] * _GOLDEN
 
         def key(axis: int) -> jax.Array:
             turn, place = divmod(rank - 1 - axis, _AXIS_KEYS)
@@ -89,7 +93,6 @@ class Noise(NamedTuple):
 
         # A term without the salt would be shared by equal tensors, and a GPU would join their
         # kernels.
-        *places, last = jnp.indices(shape, jnp.uint32, sparse=True) or [jnp.uint32(0)]
         others = [key(a) * (x + salt) for a, x in enumerate(places) if salt.shape[a] < shape[a]]
         return [of_axes[0] * (last + salt), *others[::-1], jax.lax.broadcast_to_rank(start, rank)]
 

@@ -205,7 +205,7 @@ class LowRank(Factored):
         matrix, sides = self.matrix, arrays[2:]
         (left, right), sample = map(matrix.flat_side, sides), matrix.flat(square)
         # The jitter supplies directions while `right` is still zero or deficient in rank.
-        jitter = matrix.flat_side(noise._replace(salt=noise.salt[..., None])(sides[1].shape))
+        jitter = Noise(noise.keys, jnp.uint32(0))(right.shape[1:])[None]
         with jax.default_matmul_precision("highest"):
             basis = _orthonormal(_unit_peak(right) + 1e-6 * (jitter - 0.5))
             pulled = mix(left @ (right.mT @ basis), sample @ basis, weight)

@@ -18,7 +18,7 @@ Backend = Literal["scatter", "fold"]
 # Coordinates are counted in 32 bits.
 LONGEST = 2**32 - 1
 # The input is read in up to this many parts, so temporaries stay a small share of it.
-_PARTS = 32
+_PARTS = 64
 
 
 def encode(

@@ -152,7 +152,7 @@ def test_stacks_that_the_optimizer_cannot_take_by_layer_are_refused(stacked):
     def loss(stack, x):
         return jax.lax.scan(lambda x, w: (x @ w, None), x, stack)[0].sum()
 
-    stack, tx = abstract((8, 8, 8)), dosa.dosa(0.01, stacked=stacked)
+    stack, tx = abstract((16, 8, 8)), dosa.dosa(0.01, stacked=stacked)
     step, arguments = (
         dosa.value_and_step(loss, tx),
         (jax.eval_shape(tx.init, stack), abstract((8,))),

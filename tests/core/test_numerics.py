@@ -104,10 +104,11 @@ def test_mixed_dtypes_are_kept_and_computed_in_float32():
         chex.assert_trees_all_equal_shapes_and_dtypes(state, tx.init(grads[0]))
         assert dosa.metrics(state)["promotions"] > 0
         assert all_finite(updates)
+        # Each tensor has rounding noise of its own, so each is compared with itself.
+        (single,), _ = run(tx, [optax.tree.cast(grads[0], jnp.float32)])
         for name in dtypes:
-            np.testing.assert_allclose(
-                np.float32(updates[0][name]["w"]), updates[0]["single"]["w"], 0.01, 1e-6
-            )
+            found = np.float32(updates[0][name]["w"])
+            np.testing.assert_allclose(found, single[name]["w"], 0.01, 1e-6)
             assert not updates[-1][name]["b"].any()
 
 

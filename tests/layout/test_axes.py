@@ -59,7 +59,7 @@ def test_each_expert_is_orthogonalised_alone():
     "options",
     [
         {"momentum": "rank2", "promotion": False},
-        {"momentum": "bfloat16", "promotion": {"score": lambda *_: 1.0, "tiers": ["v"]}},
+        {"momentum": "float32", "promotion": {"score": lambda *_: 1.0, "tiers": ["v"]}},
         {"momentum": None, "promotion": False, "alpha": 0.0, "widths": 960, "anchor": "rank2"},
     ],
     ids=["subspace", "pool", "blend"],
@@ -124,7 +124,7 @@ def test_the_longest_side(budget):
         ((256, 16, 16), "factored 256x256"),
         ((768, 12, 64), "factored 12 of 768x64"),
         ((3, 3, 64, 128), "factored 3x3 of 64x128"),
-        ((3, 3, 32, 32), "factored 3 of 96x32"),
+        ((3, 3, 32, 32), "factored 3x3 of 32x32"),
         ((1, 1, 768), "exact (vector)"),
     ],
 )

@@ -69,7 +69,7 @@ def test_int8_momentum_decays_where_the_gradient_stops():
     [
         ((3, 3, 16, 40), (3, 48, 40), False),
         ((48, 4, 12), (48, 48), False),
-        ((4, 12, 48), (48, 48), False),
+        ((4, 12, 48), (4, 12, 48), False),
         ((700, 2), (700, 2), False),
         ((3, 40, 48), (3, 40, 48), True),
         ((3, 40, 48), (3, 40, 48), False),

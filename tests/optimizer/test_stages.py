@@ -38,7 +38,8 @@ def test_scale_by_dosa_is_the_chain_of_its_stages(momentum, alpha, extra):
     assert held(state, "v16") == held(their_state, "v16")
     bounds = (stages_of(each).select.record.bounds for each in (state, their_state))
     chex.assert_trees_all_close(*bounds, rtol=1e-4)
-    chex.assert_trees_all_equal(ours, theirs)
+    # The two are fused differently, so a sum may differ in its last bit.
+    chex.assert_trees_all_close(ours, theirs, rtol=2e-6)
 
 
 def test_the_stages_work_with_their_defaults():
