@@ -23,6 +23,8 @@ SMALL = 1024
 _SHORTEST_LINE = 64
 # An axis this long can be a side by itself. A first axis more often counts layers.
 _LONG_AXIS, _LONG_FIRST_AXIS, _THINNEST_SIDE = 32, 64, 4
+# Neighbouring axes that share one of these lengths are a convolution's window.
+_WINDOWS = 3, 5, 7
 
 
 @dataclasses.dataclass(frozen=True)
@@ -178,6 +180,15 @@ def _sides(shape: Shape, axes: list[int]) -> Sides:
     """
     if len(axes) < 2:
         return (), tuple(axes)
+    window = [a for a in axes if _is_in_window(shape, axes, a)]
+    if 0 < len(window) < len(axes):
+        rest = [a for a in axes if a not in window]
+        # A convolution's inputs follow its window, or in PyTorch's order come just before it.
+        inputs = next((a for a in rest if a > window[-1]), rest[-1])
+        first, second = _sides(shape, rest)
+        if first and inputs in second:
+            first, second = second, first
+        return (*first, *window), second
     *others, longest = sorted(axes, key=lambda axis: shape[axis])
     long = [a for a in others if shape[a] >= (_LONG_FIRST_AXIS if a == axes[0] else _LONG_AXIS)]
     side = long[-1:]
@@ -185,6 +196,12 @@ def _sides(shape: Shape, axes: list[int]) -> Sides:
         if _count(shape, side) < (_THINNEST_SIDE if axis == axes[0] else _LONG_AXIS):
             side.append(axis)
     return (longest,), tuple(side)
+
+
+def _is_in_window(shape: Shape, axes: list[int], axis: int) -> bool:
+    """Orthogonalising each position of a window by itself trains clearly worse."""
+    neighbours = [shape[a] for a in (axis - 1, axis + 1) if a in axes]
+    return shape[axis] in _WINDOWS and shape[axis] in neighbours
 
 
 def _count(shape: Shape, axes: Sequence[int]) -> int:

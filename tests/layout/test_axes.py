@@ -123,8 +123,11 @@ def test_the_longest_side(budget):
         ((12, 256, 16, 16), "factored 12 of 256x256"),
         ((256, 16, 16), "factored 256x256"),
         ((768, 12, 64), "factored 12 of 768x64"),
-        ((3, 3, 64, 128), "factored 3x3 of 64x128"),
-        ((3, 3, 32, 32), "factored 3x3 of 32x32"),
+        ((3, 3, 64, 128), "factored 576x128"),
+        ((128, 64, 3, 3), "factored 128x576"),
+        ((6, 3, 3, 64, 32), "factored 6 of 576x32"),
+        ((3, 3, 3, 64), "factored 27x64"),
+        ((4, 4, 64, 128), "factored 4x4 of 64x128"),
         ((1, 1, 768), "exact (vector)"),
     ],
 )

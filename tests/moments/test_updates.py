@@ -67,7 +67,7 @@ def test_int8_momentum_decays_where_the_gradient_stops():
 @pytest.mark.parametrize(
     ("shape", "matrix", "stacked"),
     [
-        ((3, 3, 16, 40), (3, 48, 40), False),
+        ((3, 3, 16, 40), (144, 40), False),
         ((48, 4, 12), (48, 48), False),
         ((4, 12, 48), (4, 12, 48), False),
         ((700, 2), (700, 2), False),
