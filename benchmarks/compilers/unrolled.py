@@ -60,6 +60,7 @@ def make_step(tx: optax.GradientTransformation, layers: int, early: bool = False
 def main(
     layers: int = 32,
     optimizers: tuple[str, ...] = ("sgd", "adamw", "dosa", "pool"),
+    clip: bool = False,
     value_and_step: bool = False,
 ) -> None:
     """Prints a Markdown table.
@@ -67,6 +68,7 @@ def main(
     Args:
         layers: the depth of the decoder.
         optimizers: sgd, or those of `benchmarks.compilers`.
+        clip: put `optax.clip_by_global_norm` before each optimizer.
         value_and_step: compile that step in place of the ordinary one.
     """
     known = OPTIMIZERS | {"sgd": lambda: optax.sgd(RATE)}
@@ -74,7 +76,9 @@ def main(
         raise SystemExit(f"Unknown --optimizers {sorted(unknown)}. Choose from {list(known)}.")
     # A compiler's first use loads it, which is no optimizer's cost.
     cost(make_step(known["sgd"](), 1), "h100")
-    steps = {name: make_step(known[name](), layers, value_and_step) for name in optimizers}
+    first = [optax.clip_by_global_norm(1.0)] if clip else []
+    chains = {name: optax.chain(*first, known[name]()) for name in optimizers}
+    steps = {name: make_step(tx, layers, value_and_step) for name, tx in chains.items()}
     print(markdown([{"optimizer": name, **cost(step, "h100")} for name, step in steps.items()]))
 
 
