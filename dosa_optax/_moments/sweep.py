@@ -18,7 +18,6 @@ import jax.numpy as jnp
 from dosa_optax._core import noise, xla
 from dosa_optax._core.marking import Layer, Operands, is_marking, per_tensor
 from dosa_optax._core.noise import Noise
-from dosa_optax._core.numerics import straight_through
 from dosa_optax._core.trees import Tree
 from dosa_optax._layout.tensors import UNMARKED, Layout, Tensor
 from dosa_optax._moments.scalars import Scalars
@@ -67,9 +66,10 @@ class Part:
     def takes_groups(self) -> bool:
         return True
 
-    def from_kept(self, kept: Tree, like: jax.Array) -> jax.Array | None:
-        """What it passed on, if that follows from what it keeps alone."""
-        return None
+    @property
+    def flow_is_kept(self) -> bool:
+        """Whether what it passes on is read from the `Stored` that it keeps, and nothing else."""
+        return False
 
 
 class Job(NamedTuple):
@@ -125,7 +125,7 @@ def sweep(
                 next(filter(None, reasons), None),
             )
             carried = after if uses_shared else carried
-            each = [(flow, kept)] if len(group) == 1 else _unstacked(own_parts[-1], flow, kept, scalars)
+            each = [(flow, kept)] if len(group) == 1 else _unstacked(flow, kept, scalars.step)
             results |= dict(zip(indices, each, strict=True))
         return results, carried
 
@@ -152,7 +152,7 @@ def _through_parts(
         kept.append(passed.kept)
     if shared is not None:
         # The next tensor writes it in place, so this one must have finished reading it.
-        if parts[-1].from_kept(kept[-1], flow) is not None:
+        if parts[-1].flow_is_kept:
             factor, shared = xla.finished((kept[-1].factor, shared), scalars.step)
             kept[-1] = kept[-1]._replace(factor=factor)
         else:
@@ -197,31 +197,24 @@ def _natural_order(tensor: Tensor) -> list[str]:
 
 
 def _stacked(trees: list[Tree]) -> Tree:
-    if len(trees) == 1:
-        return trees[0]
-    return xla.computed_once(jax.tree.map(lambda *x: jnp.stack(x), *trees))
+    return trees[0] if len(trees) == 1 else jax.tree.map(lambda *x: jnp.stack(x), *trees)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _unstacked(last: Part, flow: Tree, kept: list[Tree], scalars: Scalars) -> list[Tree]:
+@jax.jit
+def _unstacked(flow: Tree, kept: list[Tree], step: jax.Array) -> list[tuple[Tree, list[Tree]]]:
     """Each tensor's flow and what its stages keep."""
     count = len(jax.tree.leaves(flow)[0])
 
-    def apart(tree: Tree, stored: bool) -> list[Tree]:
-        def parts(x: jax.Array) -> list[jax.Array]:
+    def apart(tree: Tree, is_stored: bool) -> list[Tree]:
+        def slices(x: jax.Array) -> list[jax.Array]:
             if not x.ndim:
                 return [x, *[jnp.zeros_like(x)] * (count - 1)]
-            is_small = x[0].size <= _SMALL_TENSOR
-            return xla.unstack(x, scalars.step) if stored or is_small else list(jnp.unstack(x))
+            if is_stored or x.size <= count * _SMALL_TENSOR:
+                return xla.unstack(x, step)
+            return list(jnp.unstack(x))
 
         leaves, structure = jax.tree.flatten(tree)
-        split = list(map(parts, leaves))
+        split = list(map(slices, leaves))
         return [structure.unflatten(each[k] for each in split) for k in range(count)]
 
-    flows, kepts = apart(flow, stored=False), apart(kept, stored=True)
-
-    def own(flow: Tree, kept: list[Tree]) -> Tree:
-        again = None if "own" in xla.OFF else last.from_kept(kept[-1], flow)
-        return flow if again is None else straight_through(again, flow)
-
-    return [(own(flow, kept), kept) for flow, kept in zip(flows, kepts, strict=True)]
+    return list(zip(apart(flow, is_stored=False), apart(kept, is_stored=True), strict=True))

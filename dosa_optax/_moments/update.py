@@ -12,7 +12,6 @@ and `m` is the update. Vectors and small matrices follow Adam.
 """
 
 import dataclasses
-import functools
 from typing import NamedTuple
 
 import jax
@@ -20,7 +19,7 @@ import jax.numpy as jnp
 
 from dosa_optax._core import xla
 from dosa_optax._core.noise import Noise
-from dosa_optax._core.numerics import Shape, clean, narrow, widen
+from dosa_optax._core.numerics import clean, narrow, widen
 from dosa_optax._layout.matrix import Matrix
 from dosa_optax._moments import finish
 from dosa_optax._moments.anchors import Anchor, Arrays
@@ -107,14 +106,6 @@ class FirstMoment(Part):
             update *= clipping_factor(mean_square, scalars.thresholds.exact)
         return update, Stored(mu)
 
-    def from_kept(self, kept: Stored, like: jax.Array) -> jax.Array | None:
-        finished = self.nesterov or self.orthogonalized or self.scaled
-        if finished or type(self.momentum) is not Levels:
-            return None
-        return _read(self.momentum, self.gain, kept, like.shape, like.dtype)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 3, 4))
-def _read(momentum: Levels, gain: float, stored: Stored, shape: Shape, dtype: jnp.dtype) -> jax.Array:
-    step = momentum.read(stored, shape)
-    return narrow(step if gain == 1 else gain * step, dtype)
+    @property
+    def flow_is_kept(self) -> bool:
+        return type(self.momentum) is Levels and not self.nesterov
