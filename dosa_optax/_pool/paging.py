@@ -56,18 +56,7 @@ class Paging(Part):
 
     def v(self, pool: jax.Array, pages: jax.Array, shape: Shape) -> jax.Array:
         """In the tensor's shape. It means nothing for the tiles without a page."""
-        tiling = self.tiling.over(shape)
-
-        def by_tile() -> jax.Array:
-            return tiling.assemble(self.pages.read(pool, pages.ravel()))
-
-        def by_row() -> jax.Array:
-            # A CPU vectorises a gather of rows, and not one of tiles.
-            return tiling.assemble_rows(pool.reshape(len(pool), -1), jnp.maximum(pages - 1, 0))
-
-        if "rows" in xla.OFF:
-            return decode(by_tile())
-        return decode(by_tile() if self.pages.stripes else xla.cpu_or_other(by_row, by_tile))
+        return decode(self.tiling.over(shape).assemble(self.pages.read(pool, pages.ravel())))
 
 
 @jax.tree_util.register_dataclass

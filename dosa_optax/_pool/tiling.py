@@ -124,15 +124,6 @@ class Tiling:
         rows = tiles.reshape(*pairs[:-1], last + self.overlap, *rest)
         return self._rows(rows, self._places()).reshape(self.shape)
 
-    def assemble_rows(self, flat: jax.Array, chosen: jax.Array) -> jax.Array:
-        """The same for an unsharded tensor whose tile `k` begins `flat[chosen[k]]`."""
-        row, owner = math.prod(self.shape[self.axis + 1 :]), self.spread(chosen).ravel()
-        place = jnp.tile(self._places() % self.extent, len(owner) // self.local[-1])
-        numbers = jax.lax.GatherDimensionNumbers((1,), (0,), (0, 1))
-        starts = xla.computed_once(jnp.stack([owner, place * row], axis=1))
-        rows = jax.lax.gather(flat, starts, numbers, (1, row), mode="promise_in_bounds")
-        return rows.reshape(self.shape)
-
     def _places(self) -> jax.Array:
         """Where each index of `axis` lies, in its tiles put end to end."""
         last = self.local[-1]
