@@ -69,7 +69,7 @@ class Noise(NamedTuple):
     """
 
     keys: Keys
-    salt: jax.Array
+    salt: jax.Array | np.ndarray
 
     def __call__(self, shape: Shape) -> jax.Array:
         return uniform(self.words(shape))

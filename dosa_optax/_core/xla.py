@@ -247,16 +247,6 @@ def read_first(read: Callable[[], T], runtime: jax.Array) -> T:
     return cpu_or_other(lambda: _confined(read, runtime), read)
 
 
-def opaque(constants: T, runtime: jax.Array) -> T:
-    """Numbers that XLA cannot fold into kernels, so that equal tensors compile theirs once."""
-    if "opaque" in OFF:
-        return jax.tree.map(jnp.asarray, constants)
-    return cpu_or_other(
-        lambda: _confined(lambda: jax.tree.map(jnp.asarray, constants), runtime),
-        lambda: jax.lax.optimization_barrier(constants),
-    )
-
-
 def _confined(compute: Callable[[], T], runtime: jax.Array) -> T:
     """`compute()` in a branch that is always taken, given a scalar known only at run time.
 

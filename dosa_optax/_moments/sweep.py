@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from dosa_optax._core import noise, xla
 from dosa_optax._core.marking import Layer, Operands, is_marking, per_tensor
@@ -102,11 +103,11 @@ def sweep(
 ) -> Swept:
     """Takes each tensor's flow through its job in every stage: alone, unless `together`."""
     tensors = [t for t in layout.filled if any(t.index in jobs for jobs in stages)]
-    salts = xla.opaque({t.index: _salt(t) for t in tensors}, scalars.step)
     parts, operands = {}, {}
-    for k in (tensor.index for tensor in tensors):
+    for tensor in tensors:
+        k = tensor.index
         parts[k] = tuple(jobs[k].part for jobs in stages if k in jobs)
-        operands[k] = flows[k], [jobs[k].own for jobs in stages if k in jobs], salts[k]
+        operands[k] = flows[k], [jobs[k].own for jobs in stages if k in jobs], _salt(tensor)
 
     def in_turn(groups: list[list[Tensor]]) -> tuple[dict[int, Tree], Tree]:
         results, carried = {}, shared
@@ -160,7 +161,7 @@ def _through_parts(
     return flow, kept, shared
 
 
-def _salt(tensor: Tensor) -> Tree:
+def _salt(tensor: Tensor) -> np.ndarray:
     layers = tensor.shape[:1] if tensor.is_stack else ()
     return noise.salt(tensor.index, layers + (1,) * (len(tensor.shape) - len(layers)))
 

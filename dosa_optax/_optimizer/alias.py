@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from dosa_optax._core import checks, noise, xla
+from dosa_optax._core import checks, noise
 from dosa_optax._core.numerics import narrow, straight_through
 from dosa_optax._core.sizes import Budget
 from dosa_optax._core.trees import Mask, Tree, as_optax_mask
@@ -305,7 +306,7 @@ def _summed_in_float32(
             return optax.tree.cast_like(wide, steps), (own, *later)
         (count,) = jax.tree.leaves(own[0].count)
         keys = noise.keys(count, _UPDATES)
-        salts = iter(xla.opaque(list(map(noise.salt, range(len(jax.tree.leaves(steps))))), count))
+        salts = map(noise.salt, itertools.count())
 
         def rounded(x: jax.Array, like: jax.Array) -> jax.Array:
             if like.dtype in noise.SIXTEEN_BITS:

@@ -8,7 +8,6 @@ import math
 import jax
 import jax.numpy as jnp
 
-from dosa_optax._core import xla
 from dosa_optax._core.numerics import Shape
 from dosa_optax._layout.tensors import Tensor
 

@@ -1,5 +1,6 @@
 """Stochastic rounding, so that 16-bit weights need no float32 master copy (our extension)."""
 
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -7,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from dosa_optax._core import xla
 from dosa_optax._core.checks import require_integer
 from dosa_optax._core.noise import (
     SIXTEEN_BITS,
@@ -124,7 +124,7 @@ def _fingerprint(params: optax.Params) -> jax.Array:
     tensors = jax.tree.leaves(params, is_leaf=is_packed)
     rounded = [x for x in tensors if is_packed(x) or _is_narrow(x)]
     for index, param in enumerate(jax.tree.leaves(rounded)):
-        words = Noise(fixed, jnp.asarray(salt(index))).words(param.shape)
+        words = Noise(fixed, salt(index)).words(param.shape)
         bits = jax.lax.bitcast_convert_type(param, f"uint{8 * param.dtype.itemsize}")
         total += scramble(words + bits.astype(jnp.uint32)).sum(dtype=jnp.uint32)
     return total
@@ -158,8 +158,7 @@ def _map(
     def is_gap(node: object) -> bool:
         return node is None or _is_masked(node) or is_packed(node)
 
-    count = len(jax.tree.leaves(params, is_leaf=is_gap))
-    salts = iter(xla.opaque(list(map(salt, range(count))), of_step[0]))
+    salts = map(salt, itertools.count())
 
     def seeded(param: _Tensor, update: _Tensor) -> _Tensor:
         noise = Noise(of_step, next(salts))
