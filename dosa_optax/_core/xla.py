@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -16,7 +15,6 @@ from dosa_optax._core.packing import Packing
 B = TypeVar("B")
 T = TypeVar("T")
 
-OFF = os.environ.get("OFF", "").split(",")
 _CHEAP_TO_STORE = 2**14
 _SLABS = 32
 
@@ -39,8 +37,6 @@ def sums(terms: tuple[jax.Array, ...], axes: Axes) -> tuple[jax.Array, ...]:
 
     Separate sums would store their terms first.
     """
-    if "sums" in OFF:
-        return tuple(jnp.sum(each, axes, each.dtype, keepdims=True) for each in terms)
     if on_a_mesh(terms[0]):
         # One joint sum would gather every device's partial sums.
         return tuple(jnp.sum(each, axes, each.dtype, keepdims=True) for each in terms)
@@ -92,14 +88,12 @@ def sums_of_squares(
             other = jnp.sum(third * (third * weights), axes, keepdims=True)
         return jax.lax.cond(jnp.all(plain <= limit * limit), lambda: (plain, other), cleaned)
 
-    if "hope" in OFF:
-        return cleaned()
     return cleaned() if on_a_mesh(grad) else cpu_or_other(if_needed, cleaned)
 
 
 def _unshared(x: jax.Array, reader: int) -> jax.Array:
     """XLA stores the terms that two sums share. Behind its own barriers, each computes its own."""
-    for _ in range(reader * ("unshared" not in OFF)):
+    for _ in range(reader):
         x = jax.lax.optimization_barrier(x)
     return x
 
@@ -128,14 +122,13 @@ def sum_of_levels(
     """
     axes = tuple(axis % words.ndim for axis in axes)
     length = math.prod(packing.shape[axis] for axis in axes)
-    if "levels" not in OFF:
-        fields = [function(packing.field(words, index)) for index in range(packing.fields)]
-        if packing.axis in axes and packing.shape[packing.axis] % packing.fields == 0:
-            return total(functools.reduce(jnp.add, fields).astype(jnp.float32), axes)
-        if packing.axis not in axes and length << 2 * packing.bits < 2**31:
-            # In integers, whose sums a CPU may reorder, and so vectorise.
-            grouped = jnp.stack(sums(tuple(fields), axes), packing.axis + 1)
-            return packing.ungrouped(grouped).astype(jnp.float32)
+    fields = [function(packing.field(words, index)) for index in range(packing.fields)]
+    if packing.axis in axes and packing.shape[packing.axis] % packing.fields == 0:
+        return total(functools.reduce(jnp.add, fields).astype(jnp.float32), axes)
+    if packing.axis not in axes and length << 2 * packing.bits < 2**31:
+        # In integers, whose sums a CPU may reorder, and so vectorise.
+        grouped = jnp.stack(sums(tuple(fields), axes), packing.axis + 1)
+        return packing.ungrouped(grouped).astype(jnp.float32)
     return total(function(packing.unpack(words)).astype(jnp.float32), axes)
 
 
@@ -160,7 +153,7 @@ def rewrite_words(
 
     def gathered() -> jax.Array:
         # A CPU vectorises a gather, unlike a slice. On a mesh it would sum whole tensors.
-        if on_a_mesh(words) or "gathered" in OFF:
+        if on_a_mesh(words):
             return sliced()
         return by_field(words, packing.gathered, operands)
 
@@ -171,19 +164,17 @@ def rewrite_words(
         packed, zero = jax.lax.optimization_barrier((packed, jnp.zeros((), packed.dtype)))
         return packed | zero
 
-    if "fields" in OFF:
-        return at_once()
     return jax.lax.platform_dependent(tpu=at_once, cpu=gathered, default=sliced)
 
 
 def computed_once(vectors: T) -> T:
     """Small operands of a tensor's pass. XLA would compute them again for each element."""
-    return vectors if "once" in OFF else jax.lax.optimization_barrier(vectors)
+    return jax.lax.optimization_barrier(vectors)
 
 
 def read_again(arrays: T, after: jax.Array) -> T:
     """XLA would store in float32 what two passes compute from these. Now each computes its own."""
-    return arrays if "again" in OFF else jax.lax.optimization_barrier((arrays, after))[0]
+    return jax.lax.optimization_barrier((arrays, after))[0]
 
 
 def finished(arrays: T, step: jax.Array) -> T:
@@ -199,8 +190,6 @@ def finished(arrays: T, step: jax.Array) -> T:
         fenced = jax.lax.fori_loop(step, jnp.zeros_like(step), trip, jax.lax.stop_gradient(arrays))
         return jax.tree.map(straight_through, fenced, arrays)
 
-    if "finished" in OFF:
-        return arrays
     return cpu_or_other(through_a_loop, lambda: jax.lax.optimization_barrier(arrays))
 
 
@@ -212,8 +201,6 @@ def before_overwriting(buffers: B, read: Callable[[], T], runtime: jax.Array) ->
     """
     # Traced once, for its three uses.
     read = jax.jit(read)
-    if "before" in OFF:
-        return buffers, read()
     return cpu_or_other(
         lambda: (buffers, _confined(read, runtime)),
         lambda: jax.lax.optimization_barrier((buffers, read())),
@@ -261,9 +248,5 @@ def _confined(compute: Callable[[], T], runtime: jax.Array) -> T:
 
 def unstack(x: jax.Array, step: jax.Array) -> list[jax.Array]:
     """`jnp.unstack` in one launch. A GPU joins slices only if they slice something computed."""
-    if "unstack" in OFF:
-        return list(jax.lax.optimization_barrier(jnp.unstack(jax.lax.optimization_barrier(x))))
     one = jnp.minimum(step, 1).astype(x.dtype)
     return list(jax.lax.optimization_barrier(jnp.unstack(jax.lax.optimization_barrier(x) * one)))
-
-

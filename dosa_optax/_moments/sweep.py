@@ -7,7 +7,6 @@ equal parts are stacked and step together, because the time to compile goes with
 import dataclasses
 import functools
 import math
-import os
 import re
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
@@ -24,11 +23,11 @@ from dosa_optax._layout.tensors import UNMARKED, Layout, Tensor
 from dosa_optax._moments.scalars import Scalars
 
 # A group waits for all its gradients and copies them, so it holds at most this share of a model.
-_GROUP_SHARE = float(os.environ.get("SHARE", 1 / 8))
+_GROUP_SHARE = 1 / 8
 # A group of at most so many elements costs little memory in any model.
-_SMALL_GROUP = int(os.environ.get("SMALL", 2**25))
+_SMALL_GROUP = 2**25
 # A CPU takes longer to copy a larger tensor than to compile its kernels.
-_SMALL_TENSOR = int(os.environ.get("CPU", 2**16))
+_SMALL_TENSOR = 2**16
 
 
 class Passed(NamedTuple):

@@ -121,7 +121,7 @@ class AdvancePages(Paging):
         still = xla.read_again(direction, direction.sizes.mean_square)
         visit = jax.lax.stop_gradient((still, table, scalars.hyper, noise.other(2), pool))
         in_one_pass = functools.partial(self._in_one_pass, *visit)
-        if self.sliceable and "loop" not in xla.OFF:
+        if self.sliceable:
             # On a GPU, a loop of unknown length would wait for the host at every trip.
             pool, added = xla.gpu_or_other(in_one_pass, lambda: self._one_by_one(*visit))
         else:

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dosa_optax._core import xla
 from dosa_optax._core.numerics import TINY, mix, newest_weight, ratio
 from dosa_optax._core.trees import Tree
 from dosa_optax._layout.blueprint import Slot
@@ -166,4 +165,4 @@ def _share_and_log_magnitude(sums: jax.Array) -> jax.Array:
     bound = over_anchor * anchor
     share = jnp.maximum(ratio(bound - over_exact * exact, bound), -1)
     # On a GPU a stack may fail to compile, if it is fused with the jackknife's normalisation.
-    return xla.computed_once(jnp.stack([share, jnp.log(jnp.maximum(bound, TINY))]))
+    return jnp.stack([share, jnp.log(jnp.maximum(bound, TINY))])

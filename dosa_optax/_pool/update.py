@@ -5,7 +5,6 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from dosa_optax._core import xla
 from dosa_optax._layout import placement
 from dosa_optax._moments.scalars import Scalars
 from dosa_optax._moments.sweep import Job, Jobs
@@ -25,7 +24,7 @@ def pool_jobs(state: SelectState, scalars: Scalars, sliceable: bool) -> tuple[Jo
     # A promoted `v` counts the anchor as one sample, and averages evenly until `b2` takes over.
     weights = jnp.maximum(1 - scalars.longest_v_decay, 1 / (ledger.age.astype(jnp.float32) + 2))
     weights = jnp.where(ledger.age > 0, weights, -weights)
-    pages, weights = xla.computed_once(tuple(map(candidates.by_member, (ledger.pages, weights))))
+    pages, weights = map(candidates.by_member, (ledger.pages, weights))
 
     advance, read = {}, {}
     for member in candidates.members:
