@@ -218,15 +218,17 @@ def overwritten(
     def rewrite(index: jax.Array, x: jax.Array) -> jax.Array:
         start = index * extent
         places = start + jnp.arange(extent)
-        slab = _confined(lambda: jnp.take(function(x), places, axis, mode="clip"), step + index)
-        return jax.lax.dynamic_update_slice_in_dim(x, slab, start, axis)
 
-    def at_once() -> jax.Array:
-        return finished(function(x), step)
+        def slab() -> jax.Array:
+            # Unlike a slice, a gather fuses with what it reads.
+            return jnp.take(function(x), places, axis, mode="clip")
+
+        x, new = before_overwriting(x, slab, step + index)
+        return jax.lax.dynamic_update_slice_in_dim(x, new, start, axis)
 
     if on_a_mesh(x) or slabs == 1 or x.size <= _CHEAP_TO_STORE:
-        return at_once()
-    return cpu_or_other(lambda: jax.lax.fori_loop(0, slabs, rewrite, x), at_once)
+        return finished(function(x), step)
+    return jax.lax.fori_loop(0, slabs, rewrite, x)
 
 
 def read_first(read: Callable[[], T], runtime: jax.Array) -> T:

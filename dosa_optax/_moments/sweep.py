@@ -26,6 +26,8 @@ from dosa_optax._moments.scalars import Scalars
 _GROUP_SHARE = 1 / 8
 # A group of at most so many elements costs little memory in any model.
 _SMALL_GROUP = 2**25
+# Stacking and unstacking fewer tensors takes more kernels than it saves.
+_FEWEST = 3
 # A CPU takes longer to copy a larger tensor than to compile its kernels.
 _SMALL_TENSOR = 2**16
 
@@ -186,7 +188,8 @@ def _groups(
         # Runs of one length share their kernels, so the longest that leaves least over is best.
         most = min(max(int(room // equal[0].size), 1), len(equal))
         length = min(range(most, most // 2, -1), key=lambda length: len(equal) % length > 0)
-        groups += [equal[start : start + length] for start in range(0, len(equal), length)]
+        for run in (equal[start : start + length] for start in range(0, len(equal), length)):
+            groups += [run] if len(run) >= _FEWEST else [[tensor] for tensor in run]
     # The small go first, so that a large one's temporaries can take their gradients' place.
     return sorted(groups, key=lambda group: len(group) * group[0].size)
 

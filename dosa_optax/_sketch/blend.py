@@ -99,7 +99,8 @@ class Measure(Part):
     matrix: Matrix
 
     def __call__(self, direction: Direction, _: None, scalars: Scalars, noise: Noise) -> Passed:
-        return Passed(direction.stored(scalars).measured(self.matrix, scalars.hyper))
+        stored = direction.stored(scalars, in_slabs=True)
+        return Passed(stored.measured(self.matrix, scalars.hyper))
 
 
 def blend_jobs(sketches: SketchState, alpha: jax.Array, floor: jax.Array) -> tuple[Jobs, Jobs]:
