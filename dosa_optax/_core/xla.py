@@ -16,6 +16,7 @@ B = TypeVar("B")
 T = TypeVar("T")
 
 _CHEAP_TO_STORE = 2**14
+_GPU_PARTS = 8
 _SLABS = 32
 
 
@@ -40,7 +41,21 @@ def sums(terms: tuple[jax.Array, ...], axes: Axes) -> tuple[jax.Array, ...]:
     if on_a_mesh(terms[0]):
         # One joint sum would gather every device's partial sums.
         return tuple(jnp.sum(each, axes, each.dtype, keepdims=True) for each in terms)
-    return _joint_sums(terms, tuple(sorted(axis % terms[0].ndim for axis in axes)))
+    shape, axes = terms[0].shape, tuple(sorted(axis % terms[0].ndim for axis in axes))
+    size, first = terms[0].size, axes[0]
+    few = size // math.prod(shape[axis] for axis in axes) <= _CHEAP_TO_STORE < size
+    if not few or axes[-1] == len(shape) - 1:
+        return _joint_sums(terms, axes)
+
+    def in_parts() -> tuple[jax.Array, ...]:
+        # A sum down few columns leaves a GPU so idle that XLA would rather store the terms.
+        parts = math.gcd(shape[first], _GPU_PARTS)
+        split = tuple(x.reshape(*shape[:first], parts, -1, *shape[first + 1 :]) for x in terms)
+        partial = _joint_sums(split, tuple(axis + 1 for axis in axes))
+        partial = jax.lax.optimization_barrier(tuple(x.squeeze(first + 1) for x in partial))
+        return tuple(jnp.sum(x, first, x.dtype, keepdims=True) for x in partial)
+
+    return gpu_or_other(in_parts, lambda: _joint_sums(terms, axes))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
