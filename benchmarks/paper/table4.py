@@ -97,7 +97,10 @@ def promoting_variants(preset: Preset) -> dict[str, Factory]:
         for cap in preset.promotion_caps
     }
     promotions["horizon"] = dosa.Promotion(score="horizon", tiers=("v",), candidates="tensors")
-    return {name: optimizers.dosa_at(preset.budget, momentum=None, promotion=p) for name, p in promotions.items()}
+    return {
+        name: optimizers.dosa_at(preset.budget, momentum=None, promotion=p)
+        for name, p in promotions.items()
+    }
 
 
 def compare(problem: Problem, preset: Preset, options: Options) -> str:

@@ -111,10 +111,11 @@ CONTENDERS = {
         dosa_with(orthogonalize="auto", momentum="int8"), like="dosa-orthogonal"
     ),
     **{f"dosa-{x}%": Contender(dosa_with(budget=f"{x}%", promotion=True)) for x in (1, 3)},
-    **{f"dosa-{x}%": Contender(dosa_with(budget=f"{x}%", promotion=True), like="dosa") for x in (10, 25)},
-    "dosa-float32-momentum": Contender(
-        dosa_with(momentum="float32"), like="dosa"
-    ),
+    **{
+        f"dosa-{x}%": Contender(dosa_with(budget=f"{x}%", promotion=True), like="dosa")
+        for x in (10, 25)
+    },
+    "dosa-float32-momentum": Contender(dosa_with(momentum="float32"), like="dosa"),
     "dosa-bfloat16": Contender(dosa_with(), weights=Whole(16)),
     **{f"dosa-{bits}-bits": Contender(dosa_with(), weights=Whole(bits)) for bits in (12, 10, 8)},
     **{

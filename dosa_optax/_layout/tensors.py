@@ -207,7 +207,9 @@ class Hints:
             marked = any(marks[k]) and 0 not in rows + columns
             striped = striped_axes(specs[k], stripe_axes, first=int(marked))
             # A stripe cannot keep layers apart when the layers themselves are sharded.
-            apart = itertools.takewhile(lambda a: a not in (*rows, *columns, *striped), _axes_of(shape))
+            apart = itertools.takewhile(
+                lambda a: a not in (*rows, *columns, *striped), _axes_of(shape)
+            )
             layers = math.prod(shape[axis] for axis in apart) if marked else 1
             pinned = pins[k] or (("exact",) if rest_exact else ())
             why_exact = _why_exact(shape, matrix, pinned, marked)

@@ -146,7 +146,11 @@ class BlendState(NamedTuple):
             if isinstance(momentum, FourLevels):
                 momentum = dataclasses.replace(momentum, repaid=0.0)
             # Muon takes Nesterov's form, which lets the small directions that it lifts be fresh.
-            muon = {"nesterov": True, "orthogonalized": True, "layers_together": any(tensor.spec[0])}
+            muon = {
+                "nesterov": True,
+                "orthogonalized": True,
+                "layers_together": any(tensor.spec[0]),
+            }
             return dataclasses.replace(plain, momentum=momentum, **muon)
 
         tensors = self.blueprint.layout.filled

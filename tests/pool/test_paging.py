@@ -37,7 +37,9 @@ def test_clipping_is_exact_with_part_of_a_tensor_promoted(shape):
 @pytest.mark.parametrize(("dtype", "spacing"), [("uint16", 2.0**-7), ("uint32", 0.0)])
 def test_a_page_rounds_to_a_neighbour_without_bias(dtype, spacing):
     words = jnp.arange(4096, dtype=jnp.uint32) << 20
-    found = np.float64(pages.decode(pages.encode(jnp.full(4096, 1.2345678), np.dtype(dtype), words)))
+    found = np.float64(
+        pages.decode(pages.encode(jnp.full(4096, 1.2345678), np.dtype(dtype), words))
+    )
     assert np.ptp(found) == pytest.approx(spacing, rel=1e-5)
     assert abs(found.mean() - np.float32(1.2345678)) <= spacing / 2000
 
