@@ -1,4 +1,8 @@
-"""What is written for a compiler's sake. No function here changes a result."""
+"""What is written for a compiler's sake. No function here changes a result.
+
+Each gives what the step costs without it and with it, on JAX 0.10.2: by the H100's compiler for a
+GPU, and measured for a CPU. B/p is bytes of temporaries a parameter. The TPU's paths are unchecked.
+"""
 
 import functools
 import math
@@ -36,7 +40,7 @@ def cpu_or_other(cpu: Callable[[], T], other: Callable[[], T]) -> T:
 def sums(terms: tuple[jax.Array, ...], axes: Axes) -> tuple[jax.Array, ...]:
     """The sum of each, from one read of what they are computed from.
 
-    Separate sums would store their terms first.
+    Separate sums would store their terms first: 1.0 B/p on a GPU and 3.3 on a CPU, against none.
     """
     if on_a_mesh(terms[0]):
         # One joint sum would gather every device's partial sums.
@@ -48,7 +52,8 @@ def sums(terms: tuple[jax.Array, ...], axes: Axes) -> tuple[jax.Array, ...]:
         return _joint_sums(terms, axes)
 
     def in_parts() -> tuple[jax.Array, ...]:
-        # A sum down few columns leaves a GPU so idle that XLA would rather store the terms.
+        # A sum down few columns leaves a GPU so idle that XLA would rather store the terms:
+        # 0.13 B/p against none, on two layers of GPT-2.
         parts = math.gcd(shape[first], _GPU_PARTS)
         split = tuple(x.reshape(*shape[:first], parts, -1, *shape[first + 1 :]) for x in terms)
         partial = _joint_sums(split, tuple(axis + 1 for axis in axes))
@@ -83,7 +88,8 @@ def sums_of_squares(
     """The sums of `clean(grad, limit) ** 2`, then the same with `weights`.
 
     Without weights, the second result counts the elements that are not finite. A CPU is fast only
-    at sums of products, so it cleans the gradient only if those show the need.
+    at sums of products, so it cleans the gradient only if those show the need. On ResNet-18 that
+    takes the step from 29 to 11 ms.
     """
 
     def cleaned() -> tuple[jax.Array, ...]:
@@ -107,7 +113,10 @@ def sums_of_squares(
 
 
 def _unshared(x: jax.Array, reader: int) -> jax.Array:
-    """XLA stores the terms that two sums share. Behind its own barriers, each computes its own."""
+    """XLA stores the terms that two sums share. Behind its own barriers, each computes its own.
+
+    On a CPU that saves 4 B/p.
+    """
     for _ in range(reader):
         x = jax.lax.optimization_barrier(x)
     return x
@@ -133,7 +142,8 @@ def sum_of_levels(
 ) -> jax.Array:
     """The float32 sum of an integer function of the levels, which is below `4 ** bits`.
 
-    Taken a field at a time, each word is read once, and not once for each of its levels.
+    Taken a field at a time, each word is read once, and not once for each of its levels. On a
+    CPU that takes ResNet-18's step from 17 to 11 ms.
     """
     axes = tuple(axis % words.ndim for axis in axes)
     length = math.prod(packing.shape[axis] for axis in axes)
@@ -153,6 +163,7 @@ def rewrite_words(
     """Packs `function(levels, operands)`, which is element-wise in arrays that broadcast.
 
     Taken a field at a time, it is element-wise in the words too, so XLA rewrites them in place.
+    A CPU's step would take 1.8 times as long.
     """
 
     def by_field(words: jax.Array, part: Callable[[jax.Array, int], jax.Array], of: T) -> jax.Array:
@@ -167,7 +178,8 @@ def rewrite_words(
         return by_field(jnp.expand_dims(words, axis), packing.part, grouped).squeeze(axis)
 
     def gathered() -> jax.Array:
-        # A CPU vectorises a gather, unlike a slice. On a mesh it would sum whole tensors.
+        # A CPU fuses a gather, unlike a slice, which costs 1.6 B/p. On a mesh it would sum whole
+        # tensors.
         if on_a_mesh(words):
             return sliced()
         return by_field(words, packing.gathered, operands)
@@ -183,19 +195,26 @@ def rewrite_words(
 
 
 def computed_once(vectors: T) -> T:
-    """Small operands of a tensor's pass. XLA would compute them again for each element."""
+    """Small operands of a tensor's pass. XLA would compute them again for each element.
+
+    It saves a tenth of a CPU's time on large matrices, and 0.1 B/p for a subspace on a GPU.
+    """
     return jax.lax.optimization_barrier(vectors)
 
 
 def read_again(arrays: T, after: jax.Array) -> T:
-    """XLA would store in float32 what two passes compute from these. Now each computes its own."""
+    """XLA would store in float32 what two passes compute from these. Now each computes its own.
+
+    With `nesterov`, a CPU takes 13 ms and 0.1 B/p for ResNet-18, in place of 21 and 0.9.
+    """
     return jax.lax.optimization_barrier((arrays, after))[0]
 
 
 def finished(arrays: T, step: jax.Array) -> T:
     """`arrays`, all stored before anything reads or overwrites any of them. `step` is positive.
 
-    A CPU drops barriers too early, so there they pass through a loop that takes no trip.
+    A CPU drops barriers too early, so there they pass through a loop that takes no trip. With a
+    pool, that takes it from 0.59 to 0.14 B/p.
     """
 
     def through_a_loop() -> T:
@@ -212,7 +231,8 @@ def before_overwriting(buffers: B, read: Callable[[], T], runtime: jax.Array) ->
     """Finishes `read()` before `buffers` can be written in place.
 
     XLA copies a buffer whose reads and writes are not ordered. A CPU drops barriers too early,
-    so there the writes must use some of what `read` returns.
+    so there the writes must use some of what `read` returns. With a pool, that takes it from 0.79
+    to 0.12 B/p.
     """
     # Traced once, for its three uses.
     read = jax.jit(read)
@@ -225,7 +245,10 @@ def before_overwriting(buffers: B, read: Callable[[], T], runtime: jax.Array) ->
 def overwritten(
     x: jax.Array, function: Callable[[jax.Array], jax.Array], step: jax.Array
 ) -> jax.Array:
-    """The element-wise `function(x)`, stored in the place of `x`. A CPU needs a loop for that."""
+    """The element-wise `function(x)`, stored in the place of `x`, a slab at a time.
+
+    The blend takes 4 B/p at once and 0.4 in slabs on a CPU, and 1.0 and 0.4 on a GPU.
+    """
     axis = max(range(x.ndim), key=lambda axis: math.gcd(x.shape[axis], _SLABS))
     slabs = math.gcd(x.shape[axis], _SLABS)
     extent = x.shape[axis] // slabs
@@ -241,9 +264,14 @@ def overwritten(
         x, new = before_overwriting(x, slab, step + index)
         return jax.lax.dynamic_update_slice_in_dim(x, new, start, axis)
 
-    if on_a_mesh(x) or slabs == 1 or x.size <= _CHEAP_TO_STORE:
+    def at_once() -> jax.Array:
         return finished(function(x), step)
-    return jax.lax.fori_loop(0, slabs, rewrite, x)
+
+    if on_a_mesh(x) or slabs == 1 or x.size <= _CHEAP_TO_STORE:
+        return at_once()
+    # A TPU fuses no gather, so it would compute the whole for each slab.
+    in_slabs = functools.partial(jax.lax.fori_loop, 0, slabs, rewrite, x)
+    return jax.lax.platform_dependent(tpu=at_once, default=in_slabs)
 
 
 def read_first(read: Callable[[], T], runtime: jax.Array) -> T:
@@ -264,6 +292,9 @@ def _confined(compute: Callable[[], T], runtime: jax.Array) -> T:
 
 
 def unstack(x: jax.Array, step: jax.Array) -> list[jax.Array]:
-    """`jnp.unstack` in one launch. A GPU joins slices only if they slice something computed."""
+    """`jnp.unstack` in one launch. A GPU joins slices only if they slice something computed.
+
+    GPT-2's step would take 500 launches more.
+    """
     one = jnp.minimum(step, 1).astype(x.dtype)
     return list(jax.lax.optimization_barrier(jnp.unstack(jax.lax.optimization_barrier(x) * one)))

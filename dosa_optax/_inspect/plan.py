@@ -122,7 +122,7 @@ def plan(
             raise TypeError(f"`plan` takes an optimizer or {sorted(options)}, but not both.")
         optimizer = budget
     else:
-        optimizer = dosa(**{"learning_rate": 1.0} | options, budget=budget)
+        optimizer = dosa(options.pop("learning_rate", 1.0), **options, budget=budget)
     params = unpacked_shapes(params)
     found = find(jax.eval_shape(lambda shapes: optimizer.init(shapes), params))
 

@@ -56,7 +56,7 @@ def _metrics(found: list[Stages]) -> dict[str, jax.Array]:
     not_finite = sum(_on_device(stages.anchor.not_finite) for stages in found)
 
     def count(parts: Iterable[jax.Array | int]) -> jax.Array:
-        return sum(parts, jnp.int32(0))
+        return jnp.asarray(sum(parts), jnp.int32)
 
     def held(select: SelectState) -> jax.Array:
         return _on_device(select.ledger.pages) > 0

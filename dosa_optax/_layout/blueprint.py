@@ -93,7 +93,7 @@ class Blueprint:
         jax.tree_util.register_static(cls)
 
     def __post_init__(self) -> None:
-        _teach_flax(type(self))
+        _teach_flax(type(self))  # type: ignore[arg-type]
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         vars(self).update(fields)

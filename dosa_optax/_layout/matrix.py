@@ -112,7 +112,7 @@ class Matrix(NamedTuple):
 
     def unflat(self, x: jax.Array, shape: Shape) -> jax.Array:
         order = self.stack_axes(len(shape)) + self.axes
-        return jnp.transpose(x.reshape([shape[axis] for axis in order]), np.argsort(order))
+        return jnp.transpose(x.reshape([shape[axis] for axis in order]), np.argsort(order).tolist())
 
     def flat_side(self, x: jax.Array) -> jax.Array:
         """`[matrices, rows or columns, k]`, from `k` values for each row or for each column."""

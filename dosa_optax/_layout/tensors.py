@@ -1,6 +1,5 @@
 """The static description of a model that all four stages share."""
 
-import collections
 import dataclasses
 import functools
 import hashlib
@@ -147,8 +146,8 @@ class Layout:
 
     def by_kind(self, entries: list[object]) -> list[object]:
         """An entry for each tensor in few bytes: the distinct ones, then each tensor's number."""
-        numbers = collections.defaultdict[str, int](lambda: len(numbers))
-        chosen = [numbers[json.dumps(entry)] for entry in entries]
+        numbers: dict[str, int] = {}
+        chosen = [numbers.setdefault(json.dumps(entry), len(numbers)) for entry in entries]
         return [list(map(json.loads, numbers)), chosen if len(numbers) > 1 else []]
 
     def gradient_leaves(self, grads: Tree) -> list[jax.Array]:

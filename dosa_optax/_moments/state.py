@@ -146,12 +146,14 @@ class BlendState(NamedTuple):
             if isinstance(momentum, FourLevels):
                 momentum = dataclasses.replace(momentum, repaid=0.0)
             # Muon takes Nesterov's form, which lets the small directions that it lifts be fresh.
-            muon = {
-                "nesterov": True,
-                "orthogonalized": True,
-                "layers_together": any(tensor.spec[0]),
-            }
-            return dataclasses.replace(plain, momentum=momentum, **muon)
+            together = any(tensor.spec[0])
+            return dataclasses.replace(
+                plain,
+                momentum=momentum,
+                nesterov=True,
+                orthogonalized=True,
+                layers_together=together,
+            )
 
         tensors = self.blueprint.layout.filled
         return {t.index: Job(part(t), (self.stored(t), params[t.index])) for t in tensors}
@@ -198,7 +200,7 @@ class BlendBlueprint(Blueprint):
         values, *factor = (beside(tensor, *each) for each in momentum.shapes(tensor.shape))
         if isinstance(momentum, Levels) and self._keeps_sharding(momentum, tensor):
             values = dataclasses.replace(values, spec=tensor.spec)
-        return Stored._make([values, *(factor or [None])])
+        return Stored._make([values, factor[0] if factor else None])
 
     def design(self) -> BlendState:
         empty = PerTensor([None] * len(self.layout.tensors))
@@ -215,7 +217,7 @@ class BlendBlueprint(Blueprint):
 
         momentum = self.layout.by_kind(list(map(entry, self.layout.compressed)))
         rule = {"alpha": self.rule.name} if self.rule else {}
-        return {"mu": self.mu_dtype, "momentum": momentum} | rule
+        return {"mu": self.mu_dtype, "momentum": momentum, **rule}
 
     def _in_format(self, tensor: Tensor, name: str) -> Momentum:
         matrix = tensor.matrix

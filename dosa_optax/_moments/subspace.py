@@ -168,5 +168,6 @@ def _small_product(a: jax.Array, b: jax.Array) -> jax.Array:
 
 def _random(like: jax.Array) -> jax.Array:
     _, length, rank = like.shape
-    words = hash_grid(*jnp.indices((length, rank), jnp.uint32, sparse=True), derive_seed(length))
+    rows, columns = jnp.indices((length, rank), jnp.uint32, sparse=True)
+    words = hash_grid(rows, columns, derive_seed(length))
     return (2 * uniform(words)[None] - 1) * (3 / length) ** 0.5

@@ -111,7 +111,8 @@ def sweep(
         operands[k] = flows[k], [jobs[k].own for jobs in stages if k in jobs], _salt(tensor)
 
     def in_turn(groups: list[list[Tensor]]) -> tuple[dict[int, Tree], Tree]:
-        results, carried = {}, shared
+        results: dict[int, Tree] = {}
+        carried = shared
         for group in groups:
             first, indices = group[0], [tensor.index for tensor in group]
             own_parts = parts[first.index]
@@ -218,6 +219,6 @@ def _unstacked(flow: Tree, kept: list[Tree], step: jax.Array) -> list[tuple[Tree
 
         leaves, structure = jax.tree.flatten(tree)
         split = list(map(slices, leaves))
-        return [structure.unflatten(each[k] for each in split) for k in range(count)]
+        return [jax.tree.unflatten(structure, (x[k] for x in split)) for k in range(count)]
 
     return list(zip(apart(flow, is_stored=False), apart(kept, is_stored=True), strict=True))

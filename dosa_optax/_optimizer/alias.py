@@ -260,7 +260,8 @@ def scale_by_dosa(
         finish = finishing.inputs(layout, params, *jax.tree.leaves(stages.anchor.count))
         step = functools.partial(step_all, settings=settings)
         stages, _new, leaves = advance(step, stages, grads, hyper, finish, like=grads)
-        return treedef.unflatten(map(Tensor.as_given, layout.tensors, leaves)), tuple(stages)
+        updates = jax.tree.unflatten(treedef, map(Tensor.as_given, layout.tensors, leaves))
+        return updates, tuple(stages)
 
     return optax.GradientTransformationExtraArgs(init, update)
 

@@ -217,7 +217,7 @@ def lcb_select(
     def design(params: Tree) -> Blueprint | None:
         layout = hints.layout(params)
         size = allowance.bytes_for(layout.parameters)
-        return given and design_pool(layout, params, size, given, score, made_with)
+        return design_pool(layout, params, size, given, score, made_with) if given else None
 
     def step(received: UnfinishedDosaUpdate, state: SelectState, _: Tree) -> tuple[Tree, Tree]:
         handoff = received.handoff

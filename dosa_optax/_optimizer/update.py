@@ -101,8 +101,9 @@ def step_anchor(
     state: AnchorState, grads: list[jax.Array], hyper: Hyperparameters, settings: Settings
 ) -> tuple[AnchorState, tuple[Scalars, dict[int, Sizes]]]:
     layout, scalars = state.blueprint.layout, state.next_scalars(hyper, settings.forget_start)
-    flows = dict(enumerate(grads))
-    flows, (kept,), _ = sweep(layout, flows, [state.jobs()], scalars, together=settings.together)
+    flows, (kept,), _ = sweep(
+        layout, dict(enumerate(grads)), [state.jobs()], scalars, together=settings.together
+    )
     sizes = {tensor.index: flows[tensor.index].sizes for tensor in layout.compressed}
     return state.advanced(scalars.step, kept), (scalars, sizes)
 

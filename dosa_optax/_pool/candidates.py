@@ -19,6 +19,7 @@ from dosa_optax._core.trees import Mask, Tree, per_leaf
 from dosa_optax._layout.tensors import Layout, Tensor
 from dosa_optax._pool import probes
 from dosa_optax._pool.evidence import FOLDS
+from dosa_optax._pool.probes import Places
 from dosa_optax._pool.tiling import Tiling
 
 
@@ -123,7 +124,7 @@ class Candidates:
         return np.repeat(np.arange(len(self.layer_tiles), dtype=np.int32), self.layer_tiles)
 
     @functools.cached_property
-    def places(self) -> dict[int, probes.Places]:
+    def places(self) -> dict[int, Places]:
         """Where the probes lie, by tensor index."""
         return {
             tensor.index: probes.places(

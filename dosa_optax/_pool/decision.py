@@ -65,7 +65,7 @@ def decide(
         bids, asked = jnp.concatenate([defence, challenge]), jnp.concatenate([holding, wanted])
         return _fill(bids, asked, jnp.asarray(np.tile(cost, 2)), pages).reshape(2, -1)
 
-    kept, gained = grants(units - holding)
+    kept, gained = grants(jnp.asarray(units) - holding)
     if (allowed := _allowed_promotions(promotion, record)) is not None:
         kept, gained = grants(_fill(challenge, gained, jnp.ones_like(gained), allowed))
 

@@ -108,8 +108,8 @@ class Pages:
     def write(self, pool: jax.Array, pages: jax.Array, tiles: jax.Array) -> jax.Array:
         """Skips the tiles without a page."""
         contents = self._to_pages(tiles.reshape(-1, *self.tile_shape))
-        options = {"unique_indices": True, "wrap_negative_indices": False}
-        return pool.at[pages - 1].set(contents, mode="drop", **options)
+        places = pool.at[pages - 1]
+        return places.set(contents, mode="drop", unique_indices=True, wrap_negative_indices=False)
 
     def write_one(self, pool: jax.Array, page: jax.Array, tile: jax.Array) -> jax.Array:
         contents = self._to_pages(tile.reshape(1, *self.tile_shape))

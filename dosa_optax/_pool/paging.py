@@ -148,7 +148,8 @@ class AdvancePages(Paging):
         added = jnp.where(tiling.spread(table.pages > 0), added, 0.0)
         added = jnp.sum(added, max(self.matrix.axes), keepdims=True)
         results = encode(v, pool.dtype, noise.words(shape)), added
-        pool, (bits, added) = xla.before_overwriting(pool, lambda: results, hyper.eps)
+        pool, results = xla.before_overwriting(pool, lambda: results, hyper.eps)
+        bits, added = results
         pool = self.pages.write(pool, table.pages.ravel(), tiling.cut_up(bits))
         return pool, jnp.sum(added, self.matrix.axes, keepdims=True)
 
@@ -188,14 +189,15 @@ class AdvancePages(Paging):
 
         def trip(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             index, old, total = carry
-            old, (bits, added) = xla.before_overwriting(old, lambda: of_tile(index, old), index)
+            old, results = xla.before_overwriting(old, lambda: of_tile(index, old), index)
+            bits, added = results
             return (
                 held_from(index + 1),
                 self.pages.write_one(old, pages[index], bits),
                 total + added,
             )
 
-        start = held_from(0), pool, jnp.zeros(len(matrices), jnp.float32)
+        start: tuple[jax.Array, ...] = held_from(0), pool, jnp.zeros(len(matrices), jnp.float32)
         # The compilers' benchmark finds the loop and its trips by this name.
         with jax.named_scope(f"pages_{len(tiles)}"):
             _, pool, total = jax.lax.while_loop(lambda c: c[0] < len(tiles), trip, start)

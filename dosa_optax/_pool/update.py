@@ -24,7 +24,7 @@ def pool_jobs(state: SelectState, scalars: Scalars, sliceable: bool) -> tuple[Jo
     # A promoted `v` counts the anchor as one sample, and averages evenly until `b2` takes over.
     weights = jnp.maximum(1 - scalars.longest_v_decay, 1 / (ledger.age.astype(jnp.float32) + 2))
     weights = jnp.where(ledger.age > 0, weights, -weights)
-    pages, weights = map(candidates.by_member, (ledger.pages, weights))
+    pages, newest = map(candidates.by_member, (ledger.pages, weights))
 
     advance, read = {}, {}
     for member in candidates.members:
@@ -35,7 +35,7 @@ def pool_jobs(state: SelectState, scalars: Scalars, sliceable: bool) -> tuple[Jo
             )
         places = tuple(map(jnp.asarray, candidates.places[k])) if candidates.probes else ()
         part = AdvancePages(member.tiling, mover, tensor.matrix, sliceable)
-        advance[k] = Job(part, (Table(pages[k], weights[k]), places))
+        advance[k] = Job(part, (Table(pages[k], newest[k]), places))
         read[k] = Job(ReadPages(member.tiling, mover), pages[k])
     return advance, read
 

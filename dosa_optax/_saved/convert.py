@@ -154,10 +154,9 @@ def _old_decays(
     for name, *known, usual, ours in zip(("b1", "b2"), given, recorded, _USUAL, new, strict=True):
         decays.append(_first_known((*known, usual)))
         guessed = isinstance(source, optax.ScaleByAdamState) and known[0] is None
-        differs = guessed and ours is not None and abs(ours - usual) > 1e-6
-        if differs and (
-            isinstance(count, jax.core.Tracer) or max(ours, usual) ** int(count) > 0.01
-        ):
+        if not guessed or ours is None or abs(ours - usual) <= 1e-6:
+            continue
+        if isinstance(count, jax.core.Tracer) or max(ours, usual) ** int(count) > 0.01:
             raise ValueError(
                 f"`optimizer` has {name}={ours:g}, and `state` does not say what AdamW had. Pass "
                 f"that to `convert` as `{name}=`."

@@ -1,7 +1,7 @@
 """What another optimizer's state knows of each tensor, for `convert`."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from dosa_optax._optimizer.state import Stages
 from dosa_optax._pool.paging import Paging
 from dosa_optax._saved.fitting import Known
 
-Source = Stages | optax.ScaleByAdamState | optax.FactoredState
+Source: TypeAlias = Stages | optax.ScaleByAdamState | optax.FactoredState
 OPTAX_STATES = optax.ScaleByAdamState, optax.FactoredState
 
 

@@ -49,7 +49,7 @@ def test_mistakes_are_named(options, message):
 
 
 def test_a_floor_far_above_the_budget_is_refused():
-    with pytest.raises(ValueError, match="below this model's floor.*'embed'.*`stacked`"):
+    with pytest.raises(ValueError, match=r"below this model's floor.*'embed'.*`stacked`"):
         jax.eval_shape(dosa.dosa(1e-3, budget="10%", stacked=True).init, PARAMS)
 
 
