@@ -11,7 +11,8 @@ import pytest
 import dosa_optax as dosa
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("benchmarks/*/README.md")]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES += sorted(ROOT.glob("benchmarks/*/README.md"))
 
 
 def python_blocks(page):
@@ -28,7 +29,8 @@ def test_code_runs(page, tmp_path, monkeypatch):
 
 def test_the_readme_runs_without_the_extras(tmp_path):
     extras = ["flax", "orbax", "matplotlib", "tqdm", "tyro", "tensorflow_datasets", "examples"]
-    code = f"import sys; sys.modules.update(dict.fromkeys({extras}))\n{python_blocks(PAGES[0])[0]}"
+    blocked = f"import sys; sys.modules.update(dict.fromkeys({extras}))"
+    code = "\n".join([blocked, *python_blocks(PAGES[0])])
     environment = os.environ | {"XLA_FLAGS": ""}
     printed = subprocess.check_output(
         [sys.executable, "-c", code], cwd=tmp_path, env=environment, text=True, timeout=240
