@@ -64,7 +64,7 @@ def test_few_rows_are_used_and_the_columns_differ_a_thousand_times(rows):
         ((12, 64, 256), (1, 2)),
         ((64, 12, 256), (0, 2)),
         ((3, 4, 64, 128), (2, 3)),
-        ((6, 128, 8), (1, 2)),
+        ((6, 512, 8), (1, 2)),
     ],
     ids=["layers", "layers second", "experts", "adapters"],
 )
