@@ -169,7 +169,8 @@ def restore(
             sys.exit(f"--output holds a run with {name} {saved[name]}, not {value}.")
     if is_dosa := settings["optimizer"] == "dosa":
         # Read as plain arrays, the state of any release opens.
-        stored = manager.item_metadata(step)["state"].tree["opt_state"]
+        folder = manager.directory / str(step) / "state"
+        stored = ocp.StandardCheckpointer().metadata(folder).item_metadata.tree["opt_state"]
         state = state._replace(opt_state=jax.tree.map(lambda x: np.empty(x.shape, x.dtype), stored))
     state = manager.restore(step, args=ocp.args.Composite(state=ocp.args.StandardRestore(state)))[
         "state"

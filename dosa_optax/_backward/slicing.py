@@ -127,8 +127,14 @@ class Layer:
         return self.known[value, axis]
 
     def cut(self, array: jax.Array, axis: int) -> jax.Array:
-        extent = array.shape[axis] // self._layers
-        return jax.lax.dynamic_slice_in_dim(array, self._start(extent), extent, axis)
+        extent, mesh = array.shape[axis] // self._layers, jax.typeof(array).sharding.mesh
+        start = self._start(extent)
+        if mesh.empty or mesh == jax.sharding.get_abstract_mesh():
+            return jax.lax.dynamic_slice_in_dim(array, start, extent, axis)
+        # The stages make their arrays on Auto axes, also under Explicit ones.
+        with jax.sharding.use_abstract_mesh(mesh):
+            start = jax.sharding.reshard(start, jax.NamedSharding(mesh, jax.P()))
+            return jax.lax.dynamic_slice_in_dim(array, start, extent, axis)
 
     def put(self, array: jax.Array, layer: jax.Array, axis: int) -> jax.Array:
         start = self._start(layer.shape[axis])

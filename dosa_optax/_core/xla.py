@@ -97,7 +97,9 @@ def sums_of_squares(
         finite, zeros = jnp.isfinite(wide), jnp.zeros_like(wide)
         square = jax.lax.select(finite, jnp.minimum(wide * wide, limit * limit), zeros)
         other = (~finite).astype(jnp.float32) if weights is None else square * weights
-        return sums((square, other), axes)
+        plain, other = sums((square, other), axes)
+        # Neither is negative. If nothing read the second, XLA would store the first one's terms.
+        return jnp.where(other < 0, other, plain), other
 
     def if_needed() -> tuple[jax.Array, ...]:
         first, second, third = (widen(_unshared(grad, k)) for k in (3, 4, 5))

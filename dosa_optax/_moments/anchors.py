@@ -128,7 +128,7 @@ class Factored(Anchor):
         return Anchored((*self._roots(r, c, self._mean(c)).arrays, *others), self)
 
     def _roots(self, r: jax.Array, c: jax.Array, mean: jax.Array) -> Anchored:
-        roots = jnp.sqrt(r), jnp.sqrt(jnp.where(mean > TINY, ratio(c, mean), 1.0))
+        roots = jnp.sqrt(jnp.where(mean > TINY, ratio(r, mean), 1.0)), jnp.sqrt(c)
         return Anchored(xla.computed_once(roots), self)
 
     def root(self, arrays: Arrays) -> jax.Array:

@@ -39,7 +39,7 @@ def optimizer(**options):
 
 
 def with_a_pool(**options):
-    return optimizer(budget="25%", momentum="int4", promotion=EVERY_OTHER_STEP, **options)
+    return optimizer(budget="25%", momentum="int4", **{"promotion": EVERY_OTHER_STEP} | options)
 
 
 def ordinary(loss_fn, tx, **options):

@@ -40,6 +40,8 @@ slow = pytest.mark.slow
 DECAYING = optimizer(weight_decay=0.5, mask={"embed": False, "layers": True})
 SIMPLE = optax.sgd(0.02, momentum=0.9)
 SKETCHED = {"budget": "25%", "momentum": None, "promotion": True, "sketch": dosa.Sketch(share=1)}
+# Six steps are too few for the default score to promote anything.
+AT_ONCE = dosa.Promotion(interval=2, score=lambda *_: 1.0)
 ordinary_once = functools.cache(ordinary)
 
 
@@ -76,14 +78,14 @@ def test_both_steps_leave_the_same_state(make):
 
 @slow
 def test_each_layer_is_promoted_by_itself():
-    why, state = compare(tied_loss, with_a_pool(), **in_parts(2))
+    why, state = compare(tied_loss, with_a_pool(promotion=AT_ONCE), **in_parts(2))
     assert why["layers/w"] is None
     assert any(row.held and "layers/w" in row.candidate for row in dosa.report(state).rows)
 
 
 @pytest.mark.parametrize(
     ("tx", "microbatches"),
-    [(SIMPLE, 2), pytest.param(with_a_pool(stacked=None), 1, marks=slow)],
+    [(SIMPLE, 2), pytest.param(with_a_pool(stacked=None, promotion=AT_ONCE), 1, marks=slow)],
     ids=["in parts", "pool"],
 )
 def test_an_unrolled_model(tx, microbatches):
@@ -123,7 +125,7 @@ def test_an_unrolled_model(tx, microbatches):
             id="orthogonalised subspace",
             marks=slow,
         ),
-        pytest.param(optimizer(alpha=0.5, **SKETCHED), "mixes its layers", id="blend", marks=slow),
+        pytest.param(optimizer(alpha=0.5, **SKETCHED), "it is sketched", id="blend", marks=slow),
     ],
 )
 def test_other_optimizers(tx, why):
