@@ -294,9 +294,18 @@ def _confined(compute: Callable[[], T], runtime: jax.Array) -> T:
 
 
 def unstack(x: jax.Array, step: jax.Array) -> list[jax.Array]:
-    """`jnp.unstack` in one launch. A GPU joins slices only if they slice something computed.
+    """`jnp.unstack`, in one launch or in launches of one kernel. `step` is positive."""
 
-    GPT-2's step would take 500 launches more.
-    """
-    one = jnp.minimum(step, 1).astype(x.dtype)
-    return list(jax.lax.optimization_barrier(jnp.unstack(jax.lax.optimization_barrier(x) * one)))
+    def in_one_launch() -> list[jax.Array]:
+        # A GPU joins slices only if they slice something computed. GPT-2 would take 500 more.
+        computed = jax.lax.optimization_barrier(x) * jnp.minimum(step, 1).astype(x.dtype)
+        return list(jax.lax.optimization_barrier(jnp.unstack(computed)))
+
+    def at_unknown_places() -> list[jax.Array]:
+        # A CPU compiles equal kernels once, but slices at known places differ. Twelve unrolled
+        # layers would take twice as long to compile.
+        places = _confined(lambda: list(np.arange(len(x), dtype=np.uint32)), step)
+        stored = finished(x, step)
+        return [jax.lax.dynamic_index_in_dim(stored, k, keepdims=False) for k in places]
+
+    return cpu_or_other(at_unknown_places, in_one_launch)
