@@ -60,6 +60,13 @@ def disassemble(ptx: str) -> Code:
     return Code(ops, max(loops, key=_loaded))
 
 
+def narrowed_floats(ptx: str) -> int:
+    """The stores of a float's lowest bits, which some releases of `ptxas` compile wrongly."""
+    floats = set(re.findall(r"^\s*(?!cvt|setp)[\w.]+\.f32\s+(%\w+),", ptx, re.MULTILINE))
+    stored = re.findall(r"st\.global\.[bsu](?:8|16)\s+\[.*\], (%\w+);", ptx)
+    return sum(register in floats for register in stored)
+
+
 def _loaded(ops: list[str]) -> int:
     """The bytes that these instructions load from global memory."""
     bits = (re.search(r"\.[US]?(128|64|16|8)\b", op) for op in ops if op.startswith("LDG"))

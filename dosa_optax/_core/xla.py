@@ -159,6 +159,15 @@ def sum_of_levels(
     return total(function(packing.unpack(words)).astype(jnp.float32), axes)
 
 
+def low_bits_of_nearest(x: jax.Array, packing: Packing) -> jax.Array:
+    """Int32 whose lowest field is the integer nearest `x`. A GPU's own rounding is far slower."""
+    if packing.fields == 1:
+        # Asked to store a float's lowest byte, CUDA 12.9 and 13.0 convert its value instead.
+        return jnp.round(x).astype(jnp.int32)
+    # Float32 numbers near this are one apart, so adding it rounds.
+    return jax.lax.bitcast_convert_type(x + 1.5 * 2**23, jnp.int32)
+
+
 def rewrite_words(
     packing: Packing, function: Callable[[jax.Array, T], jax.Array], words: jax.Array, operands: T
 ) -> jax.Array:

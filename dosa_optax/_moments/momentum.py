@@ -20,9 +20,6 @@ from dosa_optax._layout.matrix import Matrix, without
 from dosa_optax._moments.direction import Direction, Sizes
 from dosa_optax._moments.scalars import Scalars
 
-# Float32 numbers near this are one apart, so adding it rounds. A GPU's own rounding is far slower.
-_INTEGERS_FROM = 1.5 * 2**23
-
 
 class Format(NamedTuple):
     """A floating-point dtype, or integer *levels* times a scale.
@@ -207,18 +204,17 @@ class Levels(Momentum):
                 scale.astype(jnp.bfloat16),
             )
         )
-        highest = 2 ** (FORMATS[self.name].bits - 1) - 1
+        packing = self.packing(values.shape)
+        highest = 2 ** (packing.bits - 1) - 1
         ends = np.float32(-highest - 2 * self.offset), np.float32(highest)
 
         def nearest(levels: jax.Array, terms: tuple[jax.Array, jax.Array]) -> jax.Array:
             level = jax.lax.clamp(ends[0], self._value(levels) * terms[0] + terms[1], ends[1])
-            return jax.lax.bitcast_convert_type(level + _INTEGERS_FROM, jnp.int32)
+            return xla.low_bits_of_nearest(level, packing)
 
         shift = gain * values + noise.centred(values.shape)
         terms = kept, shift - self.offset if self.offset else shift
-        return Stored(
-            xla.rewrite_words(self.packing(values.shape), nearest, old.values, terms), scale
-        )
+        return Stored(xla.rewrite_words(packing, nearest, old.values, terms), scale)
 
     def _differentiable(self, step: jax.Array, direction: Direction, scalars: Scalars) -> jax.Array:
         """Integers carry no derivative to later steps, so this one takes all that they would."""
