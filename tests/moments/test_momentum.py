@@ -108,7 +108,8 @@ def test_mu_dtype_is_adamws():
 def test_zeros_are_a_fresh_start_and_bfloat16_only_loses_precision(options):
     grads = gradient_stream({"w": (64, 96), "b": (96,)}, 8)
     tx = dosa.scale_by_dosa("50%", promotion=dosa.Promotion(interval=2), **options)
-    update = jax.jit(tx.update)
+    # Otherwise a GPU adds into a sketch in no fixed order.
+    update = jax.jit(tx.update, compiler_options={"xla_gpu_deterministic_ops": True})
     expected, state = run(tx, grads, wrap=lambda _: update)
     assert all(leaf.dtype != bool and leaf.size for leaf in jax.tree.leaves(state))
     zeros = jax.tree.map(jnp.zeros_like, state)

@@ -155,6 +155,7 @@ def test_an_nnx_model_trains():
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_packed_weights_are_sharded_as_their_parameters_are(kind):
     def loss(params, x):
