@@ -12,6 +12,7 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from dosa_optax._core.numerics import Axes, straight_through, widen
 from dosa_optax._core.packing import Packing
@@ -203,6 +204,16 @@ def rewrite_words(
         return packed | zero
 
     return jax.lax.platform_dependent(tpu=at_once, cpu=gathered, default=sliced)
+
+
+def thin_product(left: jax.Array, right: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """`sum(left * right, -1)` in float32, as outer products of factors rounded to `dtype`.
+
+    Measured on an H100, a subspace's step takes 15 ms with float32 factors and 12 with bfloat16.
+    A matrix product takes it to 8.5, but is stored, which costs 0.4 B/p more.
+    """
+    sides = computed_once([jnp.moveaxis(side, -1, 0).astype(dtype) for side in (left, right)])
+    return functools.reduce(jnp.add, (widen(a) * widen(b) for a, b in zip(*sides, strict=True)))
 
 
 def computed_once(vectors: T) -> T:

@@ -56,20 +56,13 @@ class Direction:
         """What each matrix is multiplied by."""
         return clipping_factor(self.sizes.mean_square, scalars.thresholds.compressed)
 
-    def stored(self, scalars: Scalars, in_slabs: bool = False) -> "Direction":
-        """In the gradient's place and dtype, for readers that cannot compute it as they go.
-
-        It goes `in_slabs` if its estimate is too involved for XLA to do that in place.
-        """
-        if self.estimate is None:
-            return self
+    def stored(self, scalars: Scalars) -> "Direction":
+        """In the gradient's place and dtype, for an estimate too dear to compute twice."""
 
         def elements(grad: jax.Array) -> jax.Array:
             return narrow(dataclasses.replace(self, grad=grad).elements(scalars.hyper), grad.dtype)
 
-        if in_slabs:
-            return Direction(xla.overwritten(self.grad, elements, scalars.step), None, self.sizes)
-        return Direction(xla.finished(elements(self.grad), scalars.step), None, self.sizes)
+        return Direction(xla.overwritten(self.grad, elements, scalars.step), None, self.sizes)
 
     def measured(self, matrix: Matrix, hyper: Hyperparameters) -> "Direction":
         """With its energy taken from its elements, in a pass of their own."""

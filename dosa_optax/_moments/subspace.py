@@ -8,7 +8,6 @@ Thin arrays are `[matrices, rows or columns, rank]`, in pairs: the rows', then t
 """
 
 import dataclasses
-import functools
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -19,7 +18,7 @@ from jax.typing import DTypeLike
 from dosa_optax._core import xla
 from dosa_optax._core.checks import rank_of
 from dosa_optax._core.noise import Noise, derive_seed, hash_grid, uniform
-from dosa_optax._core.numerics import TINY, Axes, Shape
+from dosa_optax._core.numerics import TINY, Axes, Shape, narrow, widen
 from dosa_optax._moments.direction import Direction
 from dosa_optax._moments.momentum import Momentum, Stored
 from dosa_optax._moments.scalars import Scalars
@@ -68,15 +67,18 @@ class SubspaceMomentum(Momentum):
     def average(
         self, old: Stored, direction: Direction, scalars: Scalars, noise: Noise, nesterov: bool
     ) -> tuple[jax.Array, Stored]:
-        direction, clip = direction.stored(scalars), direction.clip(scalars)
-        shape, before = direction.grad.shape, self._unpacked(old).started()
-        projected = self._projected(direction.grad, clip, before.bases)
+        # A product cannot compute its operand as it goes, so that takes the gradient's place.
+        d = direction.clip(scalars) * direction.elements(scalars.hyper)
+        d = xla.finished(narrow(d, direction.grad.dtype), scalars.step)
+        before = self._unpacked(old).started()
+        projected = self._projected(d, before.bases)
         factors, after = _advance(before, projected, scalars.decay, nesterov)
-        step = clip * direction.elements(scalars.hyper) + self._product(factors, shape)
-        return step, self._packed(after, shape)
+        step = widen(d) + xla.thin_product(*self._in_tensor_axes(factors, d.shape), d.dtype)
+        return step, self._packed(after, d.shape)
 
     def read(self, stored: Stored, shape: Shape) -> jax.Array:
-        return self._product(self._unpacked(stored).factors(), shape)
+        left, right = self._unpacked(stored).factors()
+        return self.matrix.unflat(jnp.matmul(left, right.mT, precision="highest"), shape)
 
     def holding(self, values: jax.Array, noise: Noise) -> Stored:
         """The largest part of `values` that fits, by subspace iteration."""
@@ -96,8 +98,8 @@ class SubspaceMomentum(Momentum):
         sides = (jnp.concatenate(each, -1).astype(jnp.bfloat16) for each in zip(*kept, strict=True))
         return Stored(*self._in_tensor_axes(sides, shape))
 
-    def _projected(self, x: jax.Array, clip: jax.Array, bases: Pair) -> Pair:
-        """`(D V, D^T U)` for `D = clip * x`. No axes are joined, which could cross devices."""
+    def _projected(self, x: jax.Array, bases: Pair) -> Pair:
+        """`(X V, X^T U)`. No axes are joined, which could cross devices."""
         matrix, (u, v) = self.matrix, self._in_tensor_axes(bases, x.shape)
         axes, rank_axis = list(range(x.ndim)), x.ndim
 
@@ -107,15 +109,10 @@ class SubspaceMomentum(Momentum):
             kept = [axis for axis in axes if axis not in summed] + [rank_axis]
             weights = jnp.squeeze(basis, others).astype(x.dtype)
             product = jnp.einsum(x, axes, weights, thin, kept, preferred_element_type=jnp.float32)
-            return matrix.flat_side(jnp.expand_dims(product, summed) * clip[..., None])
+            return matrix.flat_side(jnp.expand_dims(product, summed))
 
         rows, columns = matrix.row_axes, matrix.column_axes
         return onto(v, columns, rows), onto(u, rows, columns)
-
-    def _product(self, factors: Pair, shape: Shape) -> jax.Array:
-        """`L R^T` as a sum of outer products. Unlike a matrix product, it fuses with its reader."""
-        sides = [jnp.moveaxis(side, -1, 0) for side in self._in_tensor_axes(factors, shape)]
-        return functools.reduce(jnp.add, map(jnp.multiply, *xla.computed_once(sides)))
 
     def _in_tensor_axes(self, pair: Iterable[jax.Array], shape: Shape) -> list[jax.Array]:
         return list(map(self.matrix.unflat_side, pair, self.matrix.side_shapes(shape)))

@@ -99,7 +99,7 @@ class Measure(Part):
     matrix: Matrix
 
     def __call__(self, direction: Direction, _: None, scalars: Scalars, noise: Noise) -> Passed:
-        stored = direction.stored(scalars, in_slabs=True)
+        stored = direction.stored(scalars)
         return Passed(stored.measured(self.matrix, scalars.hyper))
 
 
