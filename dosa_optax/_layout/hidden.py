@@ -28,6 +28,8 @@ _PROJECTION = re.compile(
 _ARRAY_NAMES = "kernel", "weight", "w", "value"
 # Libraries that call an array so have another name for an embedding's.
 _KERNEL_NAMES = "kernel", "w"
+# A convolution with fewer outputs may give an image's colours.
+_FEWEST_FEATURES = 16
 
 # With a mask, the best rate is one to four times AdamW's. The other tensors gain from the higher
 # rate too: lengthening the hidden matrices' steps alone trained worse.
@@ -137,14 +139,23 @@ def _last_layers(
     series = {}
     for kernel in sorted((k for k in outer if len(k.scope) == depth), key=_by_number):
         series[kernel.scope, _unnumbered(kernel.module)] = kernel
+    lasts = [k for k in series.values() if not _is_stem(k, kernels)] or list(series.values())
     if not any(table.depth < depth for table in tables):
-        return list(series.values())
+        return lasts
     # An embedding that lies further out is the output layer too, unless a kernel ends in the
     # width of a vocabulary, or in one that no other has.
     widths = collections.Counter(side for kernel in kernels + tables for side in kernel.sides)
     ends = {width for width, count in widths.items() if count == 1}
     ends |= {max(table.sides) for table in tables if len(table.sides) > 1}
-    return [kernel for kernel in series.values() if kernel.sides & ends]
+    return [kernel for kernel in lasts if kernel.sides & ends]
+
+
+def _is_stem(kernel: _Kernel, kernels: list[_Kernel]) -> bool:
+    """Whether it is a convolution whose many outputs another layer reads."""
+    matrix = kernel.tensor.matrix
+    outputs = matrix.columns if len(matrix.column_axes) == 1 else matrix.rows
+    is_read = any(outputs in other.tensor.shape for other in kernels if other != kernel)
+    return len(matrix.axes) > 3 and outputs >= _FEWEST_FEATURES and is_read
 
 
 def _is_projection(kernel: _Kernel, names: set[str]) -> bool:

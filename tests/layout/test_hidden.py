@@ -54,6 +54,8 @@ def test_biases_with_two_axes_are_passed_over():
             "Embed_0/embedding=1000x64 Decoder_0/Dense_0/kernel=64x1000",
         ),
         ("Conv_0/kernel=3x3x64x64 Block_0/Conv_0/kernel=3x3x64x64", "Dense_0/kernel=64x10"),
+        ("conv_init/kernel=7x7x3x64 Block_0/Conv_0/kernel=3x3x64x512", "Dense_0/kernel=512x10"),
+        ("Conv_0/kernel=3x3x3x64 Block_0/Dense_0/kernel", "Conv_1/kernel=3x3x64x3"),
         # Equinox, whose linear layers have a bias
         ("layers/0/weight layers/2/weight", "layers/0/bias=64 layers/2/bias=64 layers/4/weight"),
     ],
