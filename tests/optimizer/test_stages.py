@@ -38,8 +38,10 @@ def test_scale_by_dosa_is_the_chain_of_its_stages(momentum, alpha, extra):
     assert held(state, "v16") == held(their_state, "v16")
     bounds = (stages_of(each).select.record.bounds for each in (state, their_state))
     chex.assert_trees_all_close(*bounds, rtol=1e-4)
-    # The two are fused differently, so a sum may differ in its last bit.
-    chex.assert_trees_all_close(ours, theirs, rtol=2e-6, atol=1e-7)
+    # The two are fused differently, so a sum may differ in its last bit. Orthogonalising spreads
+    # the largest elements' last bits over the small ones.
+    atol = 2e-6 if "orthogonalize" in extra else 1e-7
+    chex.assert_trees_all_close(ours, theirs, rtol=2e-6, atol=atol)
 
 
 def test_the_stages_work_with_their_defaults():
