@@ -15,11 +15,11 @@ TINY = llama.LlamaConfig(64, 16, 32, 2, 2, 2, 8)
 
 
 def test_the_speed_benchmark_appends_a_row_for_each_optimizer(monkeypatch, tmp_path):
-    monkeypatch.setitem(speed.MODELS, "tiny", lambda: speed._matrices(1, 64, 64))
+    monkeypatch.setitem(speed.MODELS, "tiny", lambda: speed._matrices(1, 256, 256))
     speed.main(("tiny",), ("floor",), rounds=1, output=tmp_path / "rows")
     rows = map(json.loads, (tmp_path / "rows").read_text().splitlines())
     sizes = {row["optimizer"]: row["state B/param"] for row in rows}
-    assert sizes == pytest.approx({"adamw": 8, "floor": 4 * 128 / 64**2}, abs=0.02)
+    assert sizes == pytest.approx({"adamw": 8, "floor": 4 * 512 / 256**2}, abs=0.005)
 
 
 def test_a_whole_step_reports_the_devices_peak_or_says_that_it_has_none(monkeypatch):

@@ -59,7 +59,7 @@ def test_each_expert_is_orthogonalised_alone():
     "options",
     [
         {"momentum": "rank2", "promotion": False},
-        {"momentum": "float32", "promotion": {"score": lambda *_: 1.0, "tiers": ["v"]}},
+        {"momentum": "float32", "promotion": {"score": lambda *_: 1.0, "tiers": ["v16"]}},
         {"momentum": None, "promotion": False, "alpha": 0.0, "widths": 960, "anchor": "rank2"},
     ],
     ids=["subspace", "pool", "blend"],
