@@ -1,6 +1,5 @@
 """Fails unless the step of a scanned and of a flat model compiles within fixed limits."""
 
-import dataclasses
 import functools
 import sys
 
@@ -8,9 +7,10 @@ import jax
 import tyro
 
 import dosa_optax as dosa
-from benchmarks.compilers.measure import measure
+from benchmarks.compilers import machine_code, unrolled, whole_step
+from benchmarks.compilers.measure import measure, operations, ptx
 from benchmarks.compilers.models import DEVICES, Model, gpt_model, scanned_decoder
-from benchmarks.compilers.optimizers import OPTIMIZERS
+from benchmarks.compilers.optimizers import OPTIMIZERS, RATE
 from benchmarks.harness import gpt
 from benchmarks.harness.tables import markdown
 from benchmarks.harness.training import parameter_count
@@ -21,15 +21,19 @@ from dosa_optax.finetune.model import llama
 TEMPORARIES: dict[Target, float] = {"h100": 0.1, "v5e": 0.25}
 BLEND_TEMPORARIES = 0.5
 PACKED_PEAK = 1.85
+# Of eight unrolled layers: the ordinary step, and `value_and_step`.
+UNROLLED_PEAKS = {False: 3.9, True: 3.4}
+OPERATIONS = {"dosa": 1100, "pool": 2450}
 # For the H100, by model and optimizer. They leave about a tenth of room above today's figures.
 FIGURES = "kernels", "waits", "moved", "temporaries"
 LIMITS = {
-    ("scanned", "dosa"): (64, 0, 11, 0.05),
-    ("flat", "dosa"): (115, 0, 20, 0.05),
-    # A pool's pass stores one tensor's new `v`. The largest is nearly half of the scanned model,
-    # and three quarters of the flat one.
-    ("scanned", "pool"): (130, 1, 21, 0.85),
-    ("flat", "pool"): (190, 1, 32, 0.4),
+    ("scanned", "dosa"): (64, 0, 13, 0.05),
+    ("flat", "dosa"): (250, 0, 31, 0.05),
+    # These store one tensor or group: a pool its new `v`, and a subspace its direction. The
+    # largest is nearly half of the scanned model, and a quarter of the flat one.
+    ("scanned", "pool"): (130, 1, 22, 0.85),
+    ("flat", "pool"): (350, 1, 45, 1.05),
+    ("scanned", "subspace"): (155, 0, 22, 0.85),
 }
 
 
@@ -50,10 +54,22 @@ def _packed_peak(target: Target) -> float:
     return peaks.dosa.total / parameter_count(shapes)
 
 
+def _gpu_only(model: Model) -> list[tuple[str, float, float]]:
+    # The same compiler serves a card without bfloat16 arithmetic.
+    rows = [("packed, on a t4: peak", _packed_peak("t4"), PACKED_PEAK)]
+    for name, limit in OPERATIONS.items():
+        rows.append((f"{name}: operations", operations(OPTIMIZERS[name]()), limit))
+    for early, limit in UNROLLED_PEAKS.items():
+        cost = whole_step.cost(unrolled.make_step(dosa.dosa(RATE), 8, early), "h100")
+        rows.append((f"unrolled{', value_and_step' * early}: peak", cost["peak, B/p"], limit))
+    kernels = ptx(dosa.dosa(RATE, momentum="int8"), model.shapes)
+    return [*rows, ("int8: narrowed floats", sum(map(machine_code.narrowed_floats, kernels)), 0)]
+
+
 def checks(target: Target) -> list[tuple[str, float, float]]:
     """What was measured, its value and its limit."""
     model, rows = _model(), []
-    models = {"scanned": model, "flat": gpt_model(dataclasses.replace(gpt.GPT2, depth=2))}
+    models = {"scanned": model, "flat": gpt_model(gpt.GPT2)}
     for (kind, name), limits in LIMITS.items() if target == "h100" else ():
         cost = measure(OPTIMIZERS[name](stacked=models[kind].stacked), models[kind].shapes, target)
         pairs = zip(FIGURES, limits, strict=True)
@@ -64,8 +80,7 @@ def checks(target: Target) -> list[tuple[str, float, float]]:
         rows.append((f"{name}: temporaries", cost.temporaries, limit))
 
     if target == "h100":
-        # The same compiler serves a card without bfloat16 arithmetic.
-        rows.append(("packed, on a t4: peak", _packed_peak("t4"), PACKED_PEAK))
+        rows += _gpu_only(model)
 
     specs = model.fsdp_specs()
     options = {"stacked": model.stacked, "sharding": dosa.Sharding(specs)}

@@ -92,6 +92,25 @@ def measure(
     )
 
 
+def operations(tx: optax.GradientTransformation) -> int:
+    """Those that the update of one large matrix lowers to for a GPU, before XLA optimises them."""
+    params = {"matrix": jax.ShapeDtypeStruct((4096, 4096), jnp.float32)}
+    traced = jax.jit(tx.update).trace(params, jax.eval_shape(tx.init, params), params)
+    return traced.lower(lowering_platforms=("cuda",)).as_text().count(" = ")
+
+
+def ptx(tx: optax.GradientTransformation, shapes: Any) -> list[str]:
+    """The source of each kernel of an update on an H100."""
+    device = NamedSharding(Mesh(np.array(devices("h100")[:1]), (AXIS,)), jax.P())
+    arguments = shapes, jax.eval_shape(tx.init, shapes), shapes
+    lowered = jax.jit(tx.update).lower(
+        *jax.tree.map(lambda x: x.update(sharding=device), arguments)
+    )
+    with tempfile.TemporaryDirectory() as dump:
+        lowered.compile({"xla_dump_to": dump})
+        return [path.read_text() for path in Path(dump).glob("*.ptx")]
+
+
 def _gradients(params: Any, seed: jax.Array, shardings: Any) -> Any:
     """Stands for a backward pass: all gradients exist, and the step may overwrite them."""
     leaves, treedef = jax.tree.flatten(params)
