@@ -209,10 +209,17 @@ def rewrite_words(
 def thin_product(left: jax.Array, right: jax.Array, dtype: DTypeLike) -> jax.Array:
     """`sum(left * right, -1)` in float32, as outer products of factors rounded to `dtype`.
 
-    Measured on an H100, a subspace's step takes 15 ms with float32 factors and 12 with bfloat16.
+    Measured on an H100, a subspace's step takes 9.7 ms, or 15 in the layout that XLA chooses.
     A matrix product takes it to 8.5, but is stored, which costs 0.4 B/p more.
     """
-    sides = computed_once([jnp.moveaxis(side, -1, 0).astype(dtype) for side in (left, right)])
+
+    def by_term(side: jax.Array) -> jax.Array:
+        side = jnp.moveaxis(side, -1, 0).astype(dtype)
+        # Only a flat array's layout is ours to choose. Neighbours in it are read together.
+        flat = computed_once(side if on_a_mesh(side) else side.ravel())
+        return flat.reshape(side.shape)
+
+    sides = by_term(left), by_term(right)
     return functools.reduce(jnp.add, (widen(a) * widen(b) for a, b in zip(*sides, strict=True)))
 
 
