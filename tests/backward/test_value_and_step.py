@@ -230,8 +230,11 @@ def test_bfloat16_is_rounded_as_stochastic_round_does():
 
     stack, tx = jnp.ones((3, 64, 64), jnp.bfloat16), dosa.dosa(1e-3, stacked=True)
     rounding, scales = optax.chain(tx, dosa.stochastic_round()), np.ones(20, np.float32)
-    ours = train(dosa.value_and_step(loss, tx), stack, tx.init(stack), scales)[1]
-    theirs = train(ordinary(loss, rounding), stack, rounding.init(stack), scales)[1]
+    # A GPU may otherwise skip a rounding to bfloat16 in one program and not in the other.
+    jit = functools.partial(jax.jit, compiler_options={"xla_allow_excess_precision": False})
+    early, late = dosa.value_and_step(loss, tx), ordinary(loss, rounding)
+    ours = train(jit(lambda *args: early(*args)), stack, tx.init(stack), scales)[1]
+    theirs = train(jit(late), stack, rounding.init(stack), scales)[1]
     np.testing.assert_array_equal(ours, theirs)
     assert ours.mean(dtype="f4") == pytest.approx(0.98, abs=5e-4)
     nearest = dosa.value_and_step(loss, tx, stochastic_rounding=False)
