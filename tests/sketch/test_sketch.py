@@ -95,6 +95,12 @@ def test_explicit_widths_are_kept_and_the_pool_takes_the_rest():
     )
 
 
+def test_a_layer_too_large_to_hash_is_refused():
+    assert dosa.plan(abstract({"w": (2**16, 2**16 - 1)}), alpha=0.5).total_bytes
+    with pytest.raises(ValueError, match="too many to sketch"):
+        dosa.plan(abstract({"w": (2**16, 2**16)}), alpha=0.5)
+
+
 def test_only_a_blend_pays_for_sketches():
     assert not any(row.sketch_bytes for row in dosa.plan(THREE).rows)
     assert widths(THREE, "10%").sum() * 4 == pytest.approx(0.4 * SIZES.sum(), rel=0.1)
