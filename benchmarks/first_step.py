@@ -3,7 +3,9 @@
 python -m benchmarks.first_step
 """
 
+import multiprocessing
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -50,7 +52,6 @@ def seconds(name: str, layers: int, width: int) -> float:
         *(Block(width, rngs) for _ in range(layers)),
         nnx.Linear(width, VOCABULARY, rngs=rngs),
     )
-    jax.clear_caches()
     start = time.perf_counter()
     optimizer = nnx.Optimizer(model, OPTIMIZERS[name](stacked=None), wrt=nnx.Param)
     nnx.jit(_step)(model, optimizer, jnp.zeros((4, TOKENS), jnp.int32)).block_until_ready()
@@ -63,7 +64,11 @@ def main(
     """Prints a Markdown table. The `optimizers` are those of `benchmarks.speed`."""
     if unknown := set(optimizers) - set(OPTIMIZERS):
         raise SystemExit(f"Unknown --optimizers {sorted(unknown)}. Choose from {list(OPTIMIZERS)}.")
-    rows = [{"optimizer": name, "seconds": seconds(name, layers, width)} for name in optimizers]
+    # Each has a process, or the first would load the libraries and tune the products for all.
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
+        times = {name: pool.submit(seconds, name, layers, width).result() for name in optimizers}
+    rows = [{"optimizer": name, "seconds": each} for name, each in times.items()]
     print(markdown(rows))
 
 

@@ -94,9 +94,9 @@ def _print_counts(data: corpus.Data) -> None:
     lengths, labels = data.corpus.lengths(), np.asarray(data.corpus.label_counts)
     for name, examples in (("Training", data.train), ("Held out", data.heldout)):
         print(
-            f"{name}: {len(examples):,} examples of up to {lengths[examples].max():,} tokens. They "
-            f"have {lengths[examples].sum():,} in all, and the loss counts "
-            f"{labels[examples].sum():,}."
+            f"{name}: {len(examples):,} example{'s' * (len(examples) > 1)} of up to "
+            f"{lengths[examples].max():,} tokens. They have {lengths[examples].sum():,} in all, "
+            f"and the loss counts {labels[examples].sum():,}."
         )
     for note in data.notes:
         print(note)
