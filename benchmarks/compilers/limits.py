@@ -59,9 +59,9 @@ def _gpu_only(model: Model) -> list[tuple[str, float, float]]:
     rows = [("packed, on a t4: peak", _packed_peak("t4"), PACKED_PEAK)]
     for name, limit in OPERATIONS.items():
         rows.append((f"{name}: operations", operations(OPTIMIZERS[name]()), limit))
-    for early, limit in UNROLLED_PEAKS.items():
+    for early, peak in UNROLLED_PEAKS.items():
         cost = whole_step.cost(unrolled.make_step(dosa.dosa(RATE), 8, early), "h100")
-        rows.append((f"unrolled{', value_and_step' * early}: peak", cost["peak, B/p"], limit))
+        rows.append((f"unrolled{', value_and_step' * early}: peak", cost["peak, B/p"], peak))
     kernels = ptx(dosa.dosa(RATE, momentum="int8"), model.shapes)
     return [*rows, ("int8: narrowed floats", sum(map(machine_code.narrowed_floats, kernels)), 0)]
 

@@ -73,7 +73,8 @@ class SubspaceMomentum(Momentum):
         before = self._unpacked(old).started()
         projected = self._projected(d, before.bases)
         factors, after = _advance(before, projected, scalars.decay, nesterov)
-        step = widen(d) + xla.thin_product(*self._in_tensor_axes(factors, d.shape), d.dtype)
+        left, right = self._in_tensor_axes(factors, d.shape)
+        step = widen(d) + xla.thin_product(left, right, d.dtype)
         return step, self._packed(after, d.shape)
 
     def read(self, stored: Stored, shape: Shape) -> jax.Array:
