@@ -1,34 +1,31 @@
 site_name: dosa-optax
 theme: readthedocs
+exclude_docs: make_api.py
 nav:
   - index.md
-  - finetuning.md
-  - memory.md
-  - packing.md
-  - budget.md
-  - flax.md
-  - sharding.md
-  - checkpoints.md
-  - examples.md
-  - api.md
-  - quality.md
-  - performance.md
-  - paper.md
-  - reproduction.md
-  - design.md
+  - Start:
+      - finetuning.md
+      - flax.md
+      - fit.md
+      - examples.md
+  - How to:
+      - memory.md
+      - budget.md
+      - packing.md
+      - tensors.md
+      - optax.md
+      - sharding.md
+      - checkpoints.md
+      - libraries.md
+  - Reference:
+      - api.md
+      - quality.md
+      - performance.md
+  - Background:
+      - design.md
+      - paper.md
+      - reproduction.md
 validation:
   links:
     # Some lead to source files, for readers on a Git host. The tests follow every link.
     not_found: info
-plugins:
-  - search
-  - mkdocstrings:
-      handlers:
-        python:
-          options:
-            heading_level: 3
-            show_root_heading: true
-            show_root_full_path: false
-            show_source: false
-            docstring_section_style: list
-            docstring_options: {warnings: false}

@@ -28,10 +28,13 @@ _FLOOR: dict[str, Any] = {"budget": 0.0, "momentum": None, "pins": None}
 
 
 class Peak(NamedTuple):
-    """A step's peak, in bytes. The compiler gives the last two together, and shapes part them.
+    """A step's peak, in bytes. Its `total` is their sum.
 
     Attributes:
       weights: the parameters, and the arrays that the loss closes over.
+      state: the optimizer's.
+      gradients: those that exist at the peak, as their shapes suggest.
+      activations: the rest of the temporaries, which the compiler gives as one figure.
     """
 
     weights: int

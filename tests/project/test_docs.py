@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import dosa_optax as dosa
+from docs import make_api
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -51,9 +52,15 @@ def test_links_resolve(page):
         assert not anchor or anchor in anchors(target), anchor
 
 
-def test_the_site_builds_and_its_reference_has_everything_public(tmp_path):
+def test_the_site_builds(tmp_path):
     command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
     subprocess.run(command, cwd=ROOT, check=True, timeout=240)
-    headings = set(re.findall(r'<h\d id="([\w.]+)"', (tmp_path / "api" / "index.html").read_text()))
+    assert "value_and_step" in (tmp_path / "api" / "index.html").read_text()
+
+
+def test_the_reference_is_current_and_has_everything_public():
+    text = make_api.PAGE.read_text()
+    assert text == make_api.page(), "Run `python docs/make_api.py`."
+    headings = {f"dosa_optax.{name}" for name in re.findall(r"^#+ `(.*)`", text, re.MULTILINE)}
     modules = dosa, dosa.theory, dosa.diagnostics, dosa.plots
     assert {f"{each.__name__}.{name}" for each in modules for name in each.__all__} <= headings
