@@ -214,7 +214,7 @@ def recommender(data: Data) -> Workload:
 
 
 def experts(data: Data) -> Workload:
-    """DOSA is not told of the experts' axis, so they share their factors."""
+    """DOSA is not told of the experts' axis, and reads it from their shape."""
     train, heldout = _windows(data.path("corpus"), HELDOUT_TOKENS, context=4)
     return _classifier(
         Experts(int(train.max()) + 1),
