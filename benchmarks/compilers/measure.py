@@ -19,7 +19,7 @@ import dosa_optax as dosa
 from benchmarks.compilers import hlo, time_model
 from benchmarks.compilers.models import AXIS, DEVICES
 from benchmarks.harness.training import parameter_count
-from dosa_optax._backward.accelerators import Target, devices
+from dosa_optax._backward.accelerators import Target, devices, one_device
 from dosa_optax._layout.mirror import is_stage
 from dosa_optax._pool.state import SelectState
 
@@ -101,7 +101,7 @@ def operations(tx: optax.GradientTransformation) -> int:
 
 def ptx(tx: optax.GradientTransformation, shapes: Any) -> list[str]:
     """The source of each kernel of an update on an H100."""
-    device = NamedSharding(Mesh(np.array(devices("h100")[:1]), (AXIS,)), jax.P())
+    device = one_device(devices("h100")[0])
     arguments = shapes, jax.eval_shape(tx.init, shapes), shapes
     lowered = jax.jit(tx.update).lower(
         *jax.tree.map(lambda x: x.update(sharding=device), arguments)

@@ -209,8 +209,8 @@ def rewrite_words(
 def thin_product(left: jax.Array, right: jax.Array, dtype: DTypeLike) -> jax.Array:
     """`sum(left * right, -1)` in float32, as outer products of factors rounded to `dtype`.
 
-    Measured on an H100, a subspace's step takes 9.7 ms, or 15 in the layout that XLA chooses.
-    A matrix product takes it to 8.5, but is stored, which costs 0.4 B/p more.
+    Measured on an H100, a subspace's step takes 9.7 ms. In the layout that XLA chooses it takes
+    11.7, or 15 with float32 factors. A matrix product takes 8.5, but is stored: 0.4 B/p more.
     """
 
     def by_term(side: jax.Array) -> jax.Array:
@@ -324,7 +324,7 @@ def unstack(x: jax.Array, step: jax.Array) -> list[jax.Array]:
     """`jnp.unstack`, in one launch or in launches of one kernel. `step` is positive."""
 
     def in_one_launch() -> list[jax.Array]:
-        # A GPU joins slices only if they slice something computed. GPT-2 would take 500 more.
+        # A GPU joins slices only if they slice something computed: 500 launches fewer on GPT-2.
         computed = jax.lax.optimization_barrier(x) * jnp.minimum(step, 1).astype(x.dtype)
         return list(jax.lax.optimization_barrier(jnp.unstack(computed)))
 

@@ -67,7 +67,7 @@ class SubspaceMomentum(Momentum):
     def average(
         self, old: Stored, direction: Direction, scalars: Scalars, noise: Noise, nesterov: bool
     ) -> tuple[jax.Array, Stored]:
-        # A product cannot compute its operand as it goes, so that takes the gradient's place.
+        # A product cannot compute its operand as it goes, so that is stored.
         d = direction.clip(scalars) * direction.elements(scalars.hyper)
         d = xla.finished(narrow(d, direction.grad.dtype), scalars.step)
         before = self._unpacked(old).started()
