@@ -13,8 +13,9 @@ import optax
 import tyro
 from flax import nnx
 
+from benchmarks.harness.cli import require_known
+from benchmarks.harness.optimizers import OPTIMIZERS
 from benchmarks.harness.tables import markdown
-from benchmarks.speed import OPTIMIZERS
 
 VOCABULARY, TOKENS = 1024, 64
 
@@ -53,7 +54,7 @@ def seconds(name: str, layers: int, width: int) -> float:
         nnx.Linear(width, VOCABULARY, rngs=rngs),
     )
     start = time.perf_counter()
-    optimizer = nnx.Optimizer(model, OPTIMIZERS[name](stacked=None), wrt=nnx.Param)
+    optimizer = nnx.Optimizer(model, OPTIMIZERS[name](), wrt=nnx.Param)
     nnx.jit(_step)(model, optimizer, jnp.zeros((4, TOKENS), jnp.int32)).block_until_ready()
     return time.perf_counter() - start
 
@@ -61,9 +62,8 @@ def seconds(name: str, layers: int, width: int) -> float:
 def main(
     layers: int = 12, width: int = 256, optimizers: tuple[str, ...] = ("adamw", "dosa", "pool")
 ) -> None:
-    """Prints a Markdown table. The `optimizers` are those of `benchmarks.speed`."""
-    if unknown := set(optimizers) - set(OPTIMIZERS):
-        raise SystemExit(f"Unknown --optimizers {sorted(unknown)}. Choose from {list(OPTIMIZERS)}.")
+    """Prints a Markdown table. The `optimizers` are names from harness/optimizers.py."""
+    require_known("--optimizers", optimizers, OPTIMIZERS)
     # Each has a process, or the first would load the libraries and tune the products for all.
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:

@@ -17,11 +17,13 @@ import tyro
 
 import dosa_optax as dosa
 from benchmarks.harness import loop
+from benchmarks.harness.models import DECODERS
+from benchmarks.harness.optimizers import OPTIMIZERS, RATE
 from benchmarks.harness.tables import markdown
 from benchmarks.harness.weights import random_like
 from dosa_optax.finetune.model import llama
 
-Model = Literal["7b", "1b", "smollm2"]
+Model = Literal["7b", "1b"]
 Kind = Literal[
     "sgd",
     "adamw",
@@ -35,11 +37,6 @@ Kind = Literal[
     "1%-8-bits",
 ]
 
-MODELS = {
-    "7b": llama.LlamaConfig(32000, 4096, 14336, 32, 32, 8, 128),
-    "1b": llama.LlamaConfig(32000, 2048, 5632, 16, 16, 16, 128),
-    "smollm2": llama.LlamaConfig(49152, 576, 1536, 30, 9, 3, 64, tie_head=True),
-}
 EARLY: dict[str, dict[str, Any]] = {
     "value_and_step": {},
     "pool": {},
@@ -47,10 +44,9 @@ EARLY: dict[str, dict[str, Any]] = {
     "microbatches": {"max_norm": 1.0, "microbatches": 4, "batch_argnums": 1, "weigh": "equally"},
     **{kind: {} for kind in ("1%", "1%-10-bits", "1%-8-bits")},
 }
-BUDGETS = {"pool": "10%", "1%": "1%", "1%-10-bits": "1%", "1%-8-bits": "1%"}
+BUDGETS = {"1%": "1%", "1%-10-bits": "1%", "1%-8-bits": "1%"}
 BITS = {"1%-10-bits": 10, "1%-8-bits": 8}
 KINDS: tuple[Kind, ...] = get_args(Kind)
-RATE = 1e-5
 TOKENS = 1024
 ROUNDS = 3
 
@@ -75,17 +71,17 @@ def make_step(model: Model, kind: Kind) -> Step:
     """
 
     def loss(params: Any, windows: jax.Array) -> tuple[jax.Array, None]:
-        return llama.next_token_loss(MODELS[model], params, windows), None
+        return llama.next_token_loss(DECODERS[model], params, windows), None
 
-    others = {"sgd": optax.sgd(RATE), "adamw": optax.adamw(RATE)}
-    ours = dosa.dosa(
-        RATE, budget=BUDGETS.get(kind), promotion=kind == "pool", stacked=llama.stacked
-    )
-    tx, options = others.get(kind, ours), EARLY.get(kind, {})
+    if kind in OPTIMIZERS:
+        tx = OPTIMIZERS[kind](stacked=llama.stacked)
+    else:
+        tx = dosa.dosa(RATE, budget=BUDGETS.get(kind), stacked=llama.stacked)
+    options = EARLY.get(kind, {})
     step: Any = loop.ordinary_step(loss, tx)
     if kind in EARLY:
         step = dosa.value_and_step(loss, tx, has_aux=True, **options)
-    params = jax.eval_shape(functools.partial(_held, kind), llama.param_shapes(MODELS[model]))
+    params = jax.eval_shape(functools.partial(_held, kind), llama.param_shapes(DECODERS[model]))
     windows = jax.ShapeDtypeStruct((options.get("microbatches", 1), TOKENS + 1), jnp.int32)
     shapes = params, jax.eval_shape(tx.init, params), windows
     return Step(tx, jax.jit(step, donate_argnums=(0, 1)), shapes, "max_norm" in options)
@@ -118,7 +114,7 @@ def measure(model: Model, kind: Kind) -> dict[str, Any]:
         # A round spans one interval between decisions, so that their cost is averaged in.
         shape = dosa.Promotion().interval, *shapes[2].shape
         batches = jax.block_until_ready(
-            list(jax.random.randint(key, shape, 0, MODELS[model].vocabulary))
+            list(jax.random.randint(key, shape, 0, DECODERS[model].vocabulary))
         )
         start = time.perf_counter()
         for windows in batches:

@@ -7,13 +7,13 @@ python -m benchmarks.compilers --models decoder-1b --optimizers adafactor dosa
 from pathlib import Path
 from typing import Any
 
-import optax
 import tyro
 
 import dosa_optax as dosa
 from benchmarks.compilers.measure import measure
-from benchmarks.compilers.models import MODELS
-from benchmarks.compilers.optimizers import OPTIMIZERS, RATE
+from benchmarks.harness.cli import require_known
+from benchmarks.harness.models import MODELS
+from benchmarks.harness.optimizers import OPTIMIZERS
 from benchmarks.harness.tables import markdown
 from dosa_optax._backward.accelerators import Target
 
@@ -28,24 +28,20 @@ def main(
     """Prints a Markdown table for each model and target. Only compile time is a timing.
 
     Args:
-        models: also distilgpt2 and train-text.
-        optimizers: also full, orthogonal, blend and paper-pool.
+        models: names from harness/models.py.
+        optimizers: names from harness/optimizers.py.
         targets: the accelerators.
         fsdp: shard the parameters over eight devices, and report one device's figures.
         dump: a folder to write the optimised HLO to, and the modelled time of each GPU kernel.
     """
-    for option, given, known in (
-        ("models", models, MODELS),
-        ("optimizers", optimizers, OPTIMIZERS),
-    ):
-        if unknown := set(given) - set(known):
-            raise SystemExit(f"Unknown --{option} {sorted(unknown)}. Choose from {list(known)}.")
+    require_known("--models", models, MODELS)
+    require_known("--optimizers", optimizers, OPTIMIZERS)
     for model_name in models:
         model = MODELS[model_name]()
         specs = model.fsdp_specs() if fsdp else None
         for target in targets:
             # A compiler's first use loads it, which is no optimizer's cost.
-            measure(optax.sgd(RATE), model.shapes, target, specs)
+            measure(OPTIMIZERS["sgd"](), model.shapes, target, specs)
             rows = []
             for name in optimizers:
                 tx = OPTIMIZERS[name](

@@ -9,11 +9,10 @@ import tyro
 import dosa_optax as dosa
 from benchmarks.compilers import machine_code, unrolled, whole_step
 from benchmarks.compilers.measure import measure, operations, ptx
-from benchmarks.compilers.models import DEVICES, Model, gpt_model, scanned_decoder
-from benchmarks.compilers.optimizers import OPTIMIZERS, RATE
-from benchmarks.harness import gpt
+from benchmarks.harness.models import DEVICES, MODELS, Model, scanned_decoder
+from benchmarks.harness.optimizers import OPTIMIZERS, RATE
 from benchmarks.harness.tables import markdown
-from benchmarks.harness.training import parameter_count
+from benchmarks.harness.weights import parameter_count
 from dosa_optax._backward.accelerators import Target
 from dosa_optax.finetune.model import llama
 
@@ -39,7 +38,7 @@ LIMITS = {
 
 def _model() -> Model:
     """Fewer kinds of tensor compile sooner."""
-    shapes, stacked = scanned_decoder(16, 1024, 2816, 8000)
+    shapes, stacked = scanned_decoder(llama.LlamaConfig(8000, 1024, 2816, 16, 8, 8, 128))
     shapes["layers"] = {name: shapes["layers"][name] for name in ("up", "down", "mlp_norm")}
     del shapes["head"], stacked["head"]
     return Model(shapes, stacked)
@@ -69,7 +68,7 @@ def _gpu_only(model: Model) -> list[tuple[str, float, float]]:
 def checks(target: Target) -> list[tuple[str, float, float]]:
     """What was measured, its value and its limit."""
     model, rows = _model(), []
-    models = {"scanned": model, "flat": gpt_model(gpt.GPT2)}
+    models = {"scanned": model, "flat": MODELS["gpt2"]()}
     for (kind, name), limits in LIMITS.items() if target == "h100" else ():
         cost = measure(OPTIMIZERS[name](stacked=models[kind].stacked), models[kind].shapes, target)
         pairs = zip(FIGURES, limits, strict=True)

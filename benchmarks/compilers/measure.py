@@ -17,8 +17,8 @@ from jax.sharding import Mesh, NamedSharding
 
 import dosa_optax as dosa
 from benchmarks.compilers import hlo, time_model
-from benchmarks.compilers.models import AXIS, DEVICES
-from benchmarks.harness.training import parameter_count
+from benchmarks.harness.models import AXIS, DEVICES
+from benchmarks.harness.weights import parameter_count
 from dosa_optax._backward.accelerators import Target, devices, one_device
 from dosa_optax._layout.mirror import is_stage
 from dosa_optax._pool.state import SelectState

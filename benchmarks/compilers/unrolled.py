@@ -13,14 +13,16 @@ import optax
 import tyro
 
 import dosa_optax as dosa
-from benchmarks.compilers.models import scanned_decoder
-from benchmarks.compilers.optimizers import OPTIMIZERS, RATE
 from benchmarks.compilers.whole_step import cost
 from benchmarks.harness import loop
+from benchmarks.harness.cli import require_known
+from benchmarks.harness.models import DECODERS
+from benchmarks.harness.optimizers import OPTIMIZERS
 from benchmarks.harness.tables import markdown
 from benchmarks.whole_step import TOKENS, Step
+from dosa_optax.finetune.model import llama
 
-WIDTH, HIDDEN, VOCABULARY, HEAD_WIDTH = 2048, 5632, 32000, 128
+CONFIG = DECODERS["1b"]
 
 
 def _norm(x: jax.Array, scale: jax.Array) -> jax.Array:
@@ -30,7 +32,7 @@ def _norm(x: jax.Array, scale: jax.Array) -> jax.Array:
 
 @jax.checkpoint
 def _layer(x: jax.Array, w: dict[str, jax.Array]) -> jax.Array:
-    h, heads = _norm(x, w["attention_norm"]), (*x.shape[:2], -1, HEAD_WIDTH)
+    h, heads = _norm(x, w["attention_norm"]), (*x.shape[:2], -1, CONFIG.head_width)
     inputs = ((h @ w[name]).reshape(heads) for name in ("query", "key", "value"))
     x += jax.nn.dot_product_attention(*inputs, is_causal=True).reshape(x.shape) @ w["out"]
     h = _norm(x, w["mlp_norm"])
@@ -46,7 +48,7 @@ def _loss(params: Any, windows: jax.Array) -> tuple[jax.Array, None]:
 
 
 def make_step(tx: optax.GradientTransformation, layers: int, early: bool = False) -> Step:
-    params = scanned_decoder(1, WIDTH, HIDDEN, VOCABULARY).shapes
+    params = llama.param_shapes(CONFIG)
     params["layers"] = [
         jax.tree.map(lambda x: x.update(shape=x.shape[1:]), params["layers"])
     ] * layers
@@ -67,17 +69,15 @@ def main(
 
     Args:
         layers: the depth of the decoder.
-        optimizers: sgd, or those of `benchmarks.compilers`.
+        optimizers: names from harness/optimizers.py.
         clip: put `optax.clip_by_global_norm` before each optimizer.
         value_and_step: compile that step in place of the ordinary one.
     """
-    known = OPTIMIZERS | {"sgd": lambda: optax.sgd(RATE)}
-    if unknown := set(optimizers) - set(known):
-        raise SystemExit(f"Unknown --optimizers {sorted(unknown)}. Choose from {list(known)}.")
+    require_known("--optimizers", optimizers, OPTIMIZERS)
     # A compiler's first use loads it, which is no optimizer's cost.
-    cost(make_step(known["sgd"](), 1), "h100")
+    cost(make_step(OPTIMIZERS["sgd"](), 1), "h100")
     first = [optax.clip_by_global_norm(1.0)] if clip else []
-    chains = {name: optax.chain(*first, known[name]()) for name in optimizers}
+    chains = {name: optax.chain(*first, OPTIMIZERS[name]()) for name in optimizers}
     steps = {name: make_step(tx, layers, value_and_step) for name, tx in chains.items()}
     print(markdown([{"optimizer": name, **cost(step, "h100")} for name, step in steps.items()]))
 

@@ -14,7 +14,7 @@ import dosa_optax as dosa
 from benchmarks.compilers import hlo, time_model
 from benchmarks.compilers.measure import full_pool
 from benchmarks.harness.tables import markdown
-from benchmarks.harness.training import parameter_count
+from benchmarks.harness.weights import parameter_count
 from benchmarks.whole_step import KINDS, TOKENS, Kind, Model, Step, make_step
 from dosa_optax._backward.accelerators import Target, devices, one_device
 

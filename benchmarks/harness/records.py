@@ -11,6 +11,8 @@ from benchmarks.harness.cli import InputError
 
 Record = dict[str, Any]
 
+RESULTS = Path(__file__).parents[1] / "results"
+
 
 class Records:
     """The measurements on one problem. A value that is not finite is stored as null."""
@@ -38,11 +40,10 @@ class Records:
         with self._lock, self.path.open("a") as file:
             file.write(json.dumps(record | {"setup": self.setup}) + "\n")
 
-    def forget(self, **fields: Any) -> None:
-        if self.path.exists():
-            with self._lock:
-                kept = (r for r in self.matching() if not fields.items() <= r.items())
-                self.path.write_text("".join(json.dumps(record) + "\n" for record in kept))
+
+def heldout_loss(run: Record) -> float:
+    """Infinite if the run diverged."""
+    return math.inf if run["loss"] is None else run["loss"]
 
 
 def _storable(value: Any) -> Any:

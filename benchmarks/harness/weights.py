@@ -1,9 +1,17 @@
-"""Arrays to time a step on."""
+"""The sizes of trees of arrays, and arrays to time a step on."""
 
 import functools
 from typing import Any
 
 import jax
+
+
+def parameter_count(shapes: Any) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(shapes))
+
+
+def state_bytes(state: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
 
 
 def random_like(shapes: Any, seed: int | jax.Array) -> Any:

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import optax
 
 import dosa_optax as dosa
-from benchmarks.harness.training import Factory, parameter_count
-from benchmarks.quality.optimizers import WEIGHT_DECAY
+from benchmarks.harness.weights import parameter_count
+from benchmarks.paper.optimizers import WEIGHT_DECAY
+from benchmarks.paper.training import Factory
 
 Backend = Literal["scatter", "fold"]
 

@@ -5,9 +5,9 @@ import statistics
 from collections.abc import Sequence
 
 from benchmarks.harness.loop import ADAMW_BYTES_PER_PARAMETER
-from benchmarks.harness.records import Record
-from benchmarks.harness.sweep import heldout_loss
-from benchmarks.harness.training import Problem, parameter_count
+from benchmarks.harness.records import Record, heldout_loss
+from benchmarks.harness.weights import parameter_count
+from benchmarks.paper.training import Problem
 
 _LARGEST_EXPONENT = 700
 

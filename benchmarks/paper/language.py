@@ -1,16 +1,17 @@
 """The language models: a pretrained GPT-2, and a small GPT for sweeps."""
 
+import collections
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from benchmarks.harness import gpt, pretrained, text
 from benchmarks.harness.cli import InputError
-from benchmarks.harness.language_model import language_task
-from benchmarks.harness.training import Problem
+from benchmarks.harness.loop import Task
 from benchmarks.paper.options import TextOptions
-from benchmarks.quality.workloads import Data, load_workload
+from benchmarks.paper.training import Problem
 
 
 class Length(NamedTuple):
@@ -24,6 +25,16 @@ class Length(NamedTuple):
 PAPER_LENGTH = Length(steps=5000, batch_size=8, context=256, heldout_windows=1024)
 SMALL_LENGTH = Length(steps=400, batch_size=16, context=16, heldout_windows=1024)
 SMALL_GPT = gpt.GPTConfig(2048, SMALL_LENGTH.context, width=64, depth=2, heads=2, use_bias=False)
+
+
+def language_task(config: gpt.GPTConfig, train: np.ndarray, heldout: np.ndarray) -> Task:
+    def loss(params: Any, model_state: None, windows: jax.Array, key: Any) -> tuple[Any, None]:
+        return gpt.next_token_loss(config, params, windows), model_state
+
+    def evaluate(params: Any, model_state: None, windows: jax.Array) -> dict[str, jax.Array]:
+        return {"loss": gpt.next_token_loss(config, params, windows)}
+
+    return Task(loss, evaluate, train, heldout)
 
 
 def pretrained_gpt(options: TextOptions, model: str, length: Length) -> Problem:
@@ -55,12 +66,20 @@ def pretrained_gpt(options: TextOptions, model: str, length: Length) -> Problem:
 
 def small_gpt(options: TextOptions) -> Problem:
     """Training from scratch on the commonest words. Like GPT-2, it ties its output layer."""
-    words = load_workload("word-gpt", Data(options.text, options.heldout_text))
-    heldout = text.spread_evenly(words.heldout, SMALL_LENGTH.heldout_windows)
+    train = text.read_texts(options.text, "--text").split()
+    commonest = collections.Counter(train).most_common(SMALL_GPT.vocabulary - 1)
+    ids = {word: index for index, (word, _) in enumerate(commonest, start=1)}
+
+    def windows(words: list[str], option: str) -> np.ndarray:
+        tokens = np.array([ids.get(word, 0) for word in words], np.int32)
+        return text.windows(tokens, SMALL_GPT.context, option)
+
+    words = text.read_texts(options.heldout_text, "--heldout-text").split()
+    heldout = text.spread_evenly(windows(words, "--heldout-text"), SMALL_LENGTH.heldout_windows)
     init = jax.jit(functools.partial(gpt.init_params, SMALL_GPT))
     return Problem(
         "small-gpt",
-        language_task(SMALL_GPT, words.train, heldout),
+        language_task(SMALL_GPT, windows(train, "--text"), heldout),
         lambda seed: (init(jax.random.key(seed)), None),
         gpt.param_shapes(SMALL_GPT),
         SMALL_LENGTH.steps,

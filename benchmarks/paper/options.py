@@ -5,11 +5,9 @@ from pathlib import Path
 from typing import Literal
 
 from benchmarks.harness.cli import InputError
-from benchmarks.harness.records import Records
-from benchmarks.harness.sweep import Measure, Sweep
-from benchmarks.harness.training import Factory, Problem
-
-RESULTS = Path(__file__).parents[1] / "results"
+from benchmarks.harness.records import RESULTS, Records
+from benchmarks.paper.sweep import Measure, Sweep
+from benchmarks.paper.training import Factory, Problem
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -9,10 +9,9 @@ from matplotlib import pyplot
 from benchmarks.harness import cli
 from benchmarks.harness.records import Record, Records
 from benchmarks.harness.tables import markdown
-from benchmarks.harness.training import Problem, Trainer
-from benchmarks.paper import language
+from benchmarks.paper import language, optimizers
 from benchmarks.paper.options import TextOptions
-from benchmarks.quality import optimizers
+from benchmarks.paper.training import Problem, Trainer
 from dosa_optax import diagnostics, plots
 
 # From Table 1 and section 4.1 of the paper, in the order of `diagnostics.Summary`.
@@ -63,7 +62,7 @@ def measure(problem: Problem, options: Options) -> Records:
     if not (records.matching(step=problem.steps, moment="m") and tails.exists()):
         due = {problem.steps * k // MEASUREMENTS for k in range(1, MEASUREMENTS + 1)}
         folder = options.checkpoints / f"{records.path.stem}-{problem.setup}"
-        for step, state in Trainer(problem, optimizers.adamw()).steps(RATE, 0, folder):
+        for step, state in Trainer(problem, optimizers.adamw).steps(RATE, 0, folder):
             if step in due:
                 record(step, state.opt_state, "v")
             if step == problem.steps:

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 import dosa_optax as dosa
 from benchmarks.harness import cli
 from benchmarks.harness.records import Record, Records
-from benchmarks.harness.sweep import SEEDS, TUNING_SEED, Measure, dosa_metrics
 from benchmarks.harness.tables import markdown
-from benchmarks.harness.training import Factory, Problem
-from benchmarks.paper import blends, formatting, language
+from benchmarks.paper import blends, formatting, language, optimizers
 from benchmarks.paper.options import TextOptions
-from benchmarks.quality import optimizers
+from benchmarks.paper.sweep import SEEDS, TUNING_SEED, Measure, dosa_metrics
+from benchmarks.paper.training import Factory, Problem
 
 # Validation perplexity of DistilGPT2 on WikiText-2, from Table 2 of the paper.
 PAPER = {
@@ -62,9 +61,9 @@ def variants(shapes: Any, backend: blends.Backend) -> dict[str, Variant]:
             rule: Variant(blends.descend(scaling), dosa_metrics("alpha"))
             for rule, scaling in by_rule.items()
         },
-        "adafactor": Variant(optimizers.adafactor(parameter_scale=False)),
+        "adafactor": Variant(optimizers.adafactor),
         "8-bit stand-in": Variant(blends.descend(eight_bit)),
-        "adamw": Variant(optimizers.adamw()),
+        "adamw": Variant(optimizers.adamw),
     }
 
 

@@ -9,11 +9,11 @@ import jax
 
 import dosa_optax as dosa
 from benchmarks.harness import cli, loop
-from benchmarks.harness.sweep import SEEDS, TUNING_SEED, Sweep
 from benchmarks.harness.tables import markdown
-from benchmarks.harness.training import Problem
 from benchmarks.paper import blends, formatting, language
 from benchmarks.paper.options import TextOptions
+from benchmarks.paper.sweep import SEEDS, TUNING_SEED, Sweep
+from benchmarks.paper.training import Problem
 
 POLICIES = ("uniform", "proportional", "linear", "sqrt")
 # Validation perplexity of DistilGPT2 by `B / n` and policy, from Table 3 of the paper.

@@ -13,11 +13,10 @@ import dosa_optax as dosa
 from benchmarks.harness import cli
 from benchmarks.harness.loop import Task
 from benchmarks.harness.records import Record
-from benchmarks.harness.sweep import SEEDS, TUNING_SEED, dosa_metrics
 from benchmarks.harness.tables import markdown
-from benchmarks.harness.training import Factory, Problem
-from benchmarks.paper import formatting, options
-from benchmarks.quality import optimizers
+from benchmarks.paper import formatting, optimizers, options
+from benchmarks.paper.sweep import SEEDS, TUNING_SEED, dosa_metrics
+from benchmarks.paper.training import Factory, Problem
 from examples import train_cifar as images
 from examples.train_cifar import ResNet18
 
@@ -108,7 +107,7 @@ def compare(problem: Problem, preset: Preset, options: Options) -> str:
     records = options.records("table4", problem)
     floor = options.sweep(problem, records, "floor", optimizers.dosa_at("0%"))
     rate = floor.tune(problem.rate_guess)
-    adamw = options.sweep(problem, records, "adamw", optimizers.adamw())
+    adamw = options.sweep(problem, records, "adamw", optimizers.adamw)
     runs = {
         "adamw": adamw.repeat(adamw.tune(rate), preset.seeds),
         "floor": floor.repeat(rate, preset.seeds),

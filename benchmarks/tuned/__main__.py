@@ -6,9 +6,8 @@ from pathlib import Path
 import jax
 import tyro
 
-from benchmarks.harness.cli import InputError
-from benchmarks.harness.records import Records
-from benchmarks.paper.options import RESULTS
+from benchmarks.harness.cli import InputError, require_known
+from benchmarks.harness.records import RESULTS, Records
 from benchmarks.tuned import summary
 from benchmarks.tuned.contenders import CONTENDERS
 from benchmarks.tuned.search import SEEDS, compete
@@ -28,14 +27,8 @@ def run(
         optimizers: Names from contenders.py.
         results: The folder of recorded runs.
     """
-    for option, given, known in (
-        ("workload", [workload], WORKLOADS),
-        ("optimizers", optimizers, CONTENDERS),
-    ):
-        if unknown := [name for name in given if name not in known]:
-            raise InputError(
-                f"--{option}: {unknown[0]} is unknown. Choose from {', '.join(known)}."
-            )
+    require_known("--workload", [workload], WORKLOADS)
+    require_known("--optimizers", optimizers, CONTENDERS)
     loaded = WORKLOADS[workload](data)
     records = Records(results / f"tuned-{workload}.jsonl", loaded.setup)
     for name in optimizers:

@@ -1,5 +1,6 @@
 """The optimizers under comparison, each a function of the same four settings."""
 
+import random
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,8 +9,7 @@ import jax.numpy as jnp
 import optax
 
 import dosa_optax as dosa
-from benchmarks.quality import peers
-from benchmarks.quality.optimizers import random_gain
+from benchmarks.tuned.galore import scale_by_galore
 from benchmarks.tuned.weights import Holder, LoRA, Whole
 from benchmarks.tuned.workloads import Tree, Workload
 
@@ -32,7 +32,7 @@ class Hyper(NamedTuple):
 class Contender(NamedTuple):
     """
     Attributes:
-      rate_scale: multiplies the workload's rate, where its search starts, or the rate of `like`.
+      rate_scale: multiplies the workload's rate, where its search starts.
       like: the contender whose tuned settings it takes, if it has no search of its own.
       length: the share of the workload's steps that it takes.
     """
@@ -74,7 +74,7 @@ def galore(h: Hyper) -> optax.GradientTransformation:
     """The authors' recipe: a quarter of the width, a scale of 0.25, and a gap of 200 steps."""
     pairs = zip(*map(jax.tree.leaves, (h.workload.shapes, h.hidden)), strict=True)
     width = max(min(x.shape[-2:]) for x, hidden in pairs if hidden)
-    return h.after(peers.scale_by_galore(width // 4, h.hidden, 0.25, h.b2, gap=200))
+    return h.after(scale_by_galore(width // 4, h.hidden, 0.25, h.b2, gap=200))
 
 
 def dosa_with(**options: Any) -> Callable[[Hyper], optax.GradientTransformation]:
@@ -89,14 +89,17 @@ def _first(part: str) -> Callable[[str, str], float]:
     return lambda name, tier: 1.0 + (part in name)
 
 
+def _at_random(name: str, tier: str) -> float:
+    return 1 + random.Random(f"1 {name} {tier}").random()
+
+
+def _pool(score: Any) -> Contender:
+    promotion = dosa.Promotion(score=score, tiers=("v",))
+    return Contender(dosa_with(budget="15%", momentum="int4", promotion=promotion), like="dosa")
+
+
 _ORTHOGONAL = dosa_with(orthogonalize="auto")
-# Who gets an exact `v`, at equal bytes.
-_CHOICES: dict[str, Any] = {
-    "lcb": "horizon",
-    "random": random_gain,
-    "embedding-first": _first("embed"),
-    "experts-first": _first("experts"),
-}
+_SUBSPACE = dosa_with(momentum="rank8")
 
 CONTENDERS = {
     "adamw": Contender(adamw),
@@ -104,37 +107,29 @@ CONTENDERS = {
     "adafactor-scaled": Contender(lambda h: adafactor(h, optax.scale_by_param_block_rms()), 16),
     "muon": Contender(muon, 2),
     "galore": Contender(galore, 2),
+    "lora": Contender(adamw, 8, LoRA(rank=24)),
+    "untrained": Contender(lambda h: optax.set_to_zero(), like="adamw"),
     "dosa": Contender(dosa_with()),
     "dosa-orthogonal": Contender(_ORTHOGONAL),
     "dosa-orthogonal-0.65": Contender(_ORTHOGONAL, like="dosa-orthogonal", length=0.65),
     "dosa-orthogonal-8-bit": Contender(
         dosa_with(orthogonalize="auto", momentum="int8"), like="dosa-orthogonal"
     ),
-    **{f"dosa-{x}%": Contender(dosa_with(budget=f"{x}%", promotion=True)) for x in (1, 3)},
-    **{
-        f"dosa-{x}%": Contender(dosa_with(budget=f"{x}%", promotion=True), like="dosa")
-        for x in (10, 25)
-    },
+    # What else a budget can buy.
+    "dosa-floor": Contender(dosa_with(budget=0.0)),
+    "dosa-subspace": Contender(_SUBSPACE, like="dosa"),
+    "dosa-10%": Contender(dosa_with(budget="10%", promotion=True), like="dosa"),
     "dosa-float32-momentum": Contender(dosa_with(momentum="float32"), like="dosa"),
+    "paper-pool": Contender(dosa_with(budget="10%", momentum=None, promotion=True)),
+    "paper-blend": Contender(dosa_with(budget="10%", momentum=None, alpha=0.75)),
+    # Narrower weights.
     "dosa-bfloat16": Contender(dosa_with(), weights=Whole(16)),
-    **{f"dosa-{bits}-bits": Contender(dosa_with(), weights=Whole(bits)) for bits in (12, 10, 8)},
-    **{
-        f"dosa-{bits}-bits-as-bfloat16": Contender(dosa_with(), 1, Whole(bits), "dosa-bfloat16")
-        for bits in (12, 10)
-    },
-    **{
-        f"dosa-{name}-slow": Contender(dosa_with(), 0.1, Whole(bits), like=f"dosa-{name}")
-        for name, bits in (("bfloat16", 16), ("10-bits", 10), ("8-bits", 8))
-    },
-    "untrained": Contender(lambda h: optax.set_to_zero(), like="adamw"),
-    "lora": Contender(adamw, 8, LoRA(rank=24)),
-    **{
-        f"pool-{name}": Contender(
-            dosa_with(
-                budget="15%", momentum="int4", promotion=dosa.Promotion(score=score, tiers=("v",))
-            ),
-            like="dosa",
-        )
-        for name, score in _CHOICES.items()
-    },
+    "dosa-10-bits": Contender(dosa_with(), weights=Whole(10), like="dosa-bfloat16"),
+    "dosa-8-bits": Contender(dosa_with(), weights=Whole(8), like="dosa-bfloat16"),
+    "dosa-16-gb": Contender(_SUBSPACE, weights=Whole(10), like="dosa-bfloat16"),
+    # Who gets an exact `v`, at equal bytes.
+    "pool-lcb": _pool("horizon"),
+    "pool-random": _pool(_at_random),
+    "pool-embedding-first": _pool(_first("embed")),
+    "pool-experts-first": _pool(_first("experts")),
 }

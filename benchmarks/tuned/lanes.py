@@ -10,7 +10,7 @@ import numpy as np
 
 import dosa_optax as dosa
 from benchmarks.harness import loop
-from benchmarks.harness.training import state_bytes
+from benchmarks.harness.weights import state_bytes
 from benchmarks.tuned.contenders import Contender, Hyper
 from benchmarks.tuned.workloads import Tree, Workload
 

@@ -8,14 +8,14 @@ from collections.abc import Callable, Sequence
 import jax
 
 from benchmarks.harness.cli import InputError
-from benchmarks.harness.records import Records
-from benchmarks.harness.sweep import MAX_GRID_POINTS, heldout_loss
+from benchmarks.harness.records import Records, heldout_loss
 from benchmarks.tuned.contenders import CONTENDERS
 from benchmarks.tuned.lanes import Setting, Trainer
 from benchmarks.tuned.workloads import Workload
 
 # The search never sees the seeds that are reported.
 TUNING_SEED, SEEDS = 0, (1, 2, 3)
+MAX_GRID_POINTS = 12
 Losses = Callable[[Sequence[Setting]], list[float]]
 
 
@@ -77,7 +77,6 @@ def compete(workload: Workload, name: str, records: Records, lanes: int) -> None
         if not (runs := records.matching(optimizer=contender.like, seed=SEEDS[0])):
             raise InputError(f"{name} takes the settings of {contender.like}. Run that first.")
         setting = Setting(*(runs[0][field] for field in Setting._fields))
-        setting = setting._replace(rate=setting.rate * contender.rate_scale)
     else:
         setting = Setting(
             workload.rate * contender.rate_scale, 0.99, workload.decay, 0.1, TUNING_SEED

@@ -15,8 +15,7 @@ import optax
 
 from benchmarks.harness import gpt, text
 from benchmarks.harness.cli import InputError
-from benchmarks.quality.models import ViT
-from benchmarks.tuned.models import Experts, Recommender
+from benchmarks.tuned.models import MLP, Experts, Recommender, ViT
 from dosa_optax.finetune.model import attention, llama
 from dosa_optax.finetune.model import weights as llama_weights
 from examples import train_cifar as images
@@ -31,13 +30,13 @@ _untied = functools.partial(gpt.GPTConfig, tie_head=False, use_bias=False)
 @dataclasses.dataclass(frozen=True)
 class Data:
     corpus: Path | None = None
-    """For experts and the lm workloads: what `python -m benchmarks.tuned.tokens corpus` made."""
+    """For text from scratch: what `python -m benchmarks.tuned.tokens corpus` made."""
     finetune_tokens: Path | None = None
     """For the fine-tunes: what `python -m benchmarks.tuned.tokens finetune` wrote."""
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """For the fine-tunes: a name on the Hugging Face Hub, or a folder."""
     arrays: Path | None = None
-    """For vit: a folder with CIFAR-100 as train.npz and test.npz."""
+    """For vit and autoencoder: a folder with CIFAR-100 as train.npz and test.npz."""
     ratings: Path | None = None
     """For recommender: MovieLens's ratings.csv, with the user, film, rating and time."""
 
@@ -98,8 +97,10 @@ def _windows(
     return train, {k: text.spread_evenly(x, heldout_tokens // context) for k, x in rows.items()}
 
 
-def _lm(data: Data, config: gpt.GPTConfig, **settings: Any) -> Workload:
-    train, heldout = _windows(data.path("corpus"), HELDOUT_TOKENS, config.context)
+def _lm(
+    data: Data, config: gpt.GPTConfig, heldout_tokens: int = HELDOUT_TOKENS, **settings: Any
+) -> Workload:
+    train, heldout = _windows(data.path("corpus"), heldout_tokens, config.context)
     if len(train) < settings["batch_size"] * settings["steps"]:
         raise InputError("--corpus is too small: a run would see some of it twice. Add more text.")
     if train.max() >= config.vocabulary:
@@ -114,6 +115,13 @@ def lm_small(data: Data) -> Workload:
     """A run takes minutes on one core."""
     config = _untied(1024, 64, width=96, depth=2, heads=2)
     return _lm(data, config, batch_size=8, **_LONG | {"rate": 0.004, "points": 10})
+
+
+def rare_words(data: Data) -> Workload:
+    """The embedding, the output layer and the MLP's two kernels each have 8,192 lines."""
+    config = _untied(8192, 32, width=64, depth=1, heads=2, mlp_width=8192)
+    length: dict[str, Any] = {"steps": 1000, "search_steps": 500, "points": 2}
+    return _lm(data, config, heldout_tokens=16_384, batch_size=4, rate=0.004, decay=0.5, **length)
 
 
 def lm(data: Data) -> Workload:
@@ -158,10 +166,15 @@ def finetune(data: Data) -> Workload:
     return _finetune(data, jnp.bfloat16, CONTEXT, batch_size=8, rate=2e-4, points=2)
 
 
-def _classifier(model: nn.Module, train: Tree, heldout: Tree, **settings: Any) -> Workload:
+def _supervised(
+    model: nn.Module,
+    train: Tree,
+    heldout: Tree,
+    error: Callable[..., jax.Array] = optax.softmax_cross_entropy_with_integer_labels,
+    **settings: Any,
+) -> Workload:
     def loss(params: Tree, batch: Tree) -> jax.Array:
-        logits = jnp.asarray(model.apply({"params": params}, batch[0]))
-        return optax.softmax_cross_entropy_with_integer_labels(logits, batch[1]).mean()
+        return error(model.apply({"params": params}, batch[0]), batch[1]).mean()
 
     def init(key: jax.Array, _: None) -> Tree:
         return model.init(key, train[0][:1])["params"]
@@ -169,21 +182,43 @@ def _classifier(model: nn.Module, train: Tree, heldout: Tree, **settings: Any) -
     return Workload(init, loss, train, {"loss": heldout}, **settings)
 
 
-def vit(data: Data) -> Workload:
-    def read(split: str) -> Tree:
-        pixels, labels = images.read_arrays(data.path("arrays") / f"{split}.npz", "--arrays")
-        return np.asarray(images.normalize(jnp.asarray(pixels))), labels
+def _images(data: Data, split: str) -> tuple[np.ndarray, np.ndarray]:
+    pixels, labels = images.read_arrays(data.path("arrays") / f"{split}.npz", "--arrays")
+    if pixels.shape[1:] != (32, 32, 3) or labels.max() >= 100:
+        raise InputError("--arrays must hold 32x32 colour images with labels below 100.")
+    return np.asarray(images.normalize(jnp.asarray(pixels))), labels
 
-    return _classifier(
+
+def vit(data: Data) -> Workload:
+    return _supervised(
         ViT(100),
-        read("train"),
-        read("test"),
+        _images(data, "train"),
+        _images(data, "test"),
         batch_size=64,
         steps=1000,
         search_steps=1000,
         rate=0.004,
         decay=0.5,
         augment=lambda batch, key: (images.augment(batch[0], key), batch[1]),
+    )
+
+
+def autoencoder(data: Data) -> Workload:
+    """On images that are averaged down to 16 pixels a side."""
+    train, heldout = (
+        _images(data, split)[0].reshape(-1, 16, 2, 16, 2, 3).mean((2, 4)).reshape(-1, 768)
+        for split in ("train", "test")
+    )
+    return _supervised(
+        MLP((256, 128, 256), 768),
+        (train, train),
+        (heldout, heldout),
+        optax.squared_error,
+        batch_size=128,
+        steps=600,
+        search_steps=600,
+        rate=0.002,
+        decay=0.5,
     )
 
 
@@ -201,7 +236,7 @@ def recommender(data: Data) -> Workload:
     )
     rows = np.c_[users[:, 0] + count, films][users[:, 0] == users[:, -1]].astype(np.int32)
     heldout, train = np.split(np.random.default_rng(0).permutation(rows), [len(rows) // 10])
-    return _classifier(
+    return _supervised(
         Recommender(int(rows.max()) + 1, int(count)),
         (train[:, :-1], train[:, -1]),
         (heldout[:, :-1], heldout[:, -1]),
@@ -216,7 +251,7 @@ def recommender(data: Data) -> Workload:
 def experts(data: Data) -> Workload:
     """DOSA is not told of the experts' axis, and reads it from their shape."""
     train, heldout = _windows(data.path("corpus"), HELDOUT_TOKENS, context=4)
-    return _classifier(
+    return _supervised(
         Experts(int(train.max()) + 1),
         *((rows[:, :-1], rows[:, -1]) for rows in (train, heldout["loss"])),
         batch_size=128,
@@ -229,11 +264,14 @@ def experts(data: Data) -> Workload:
 
 WORKLOADS = {
     "lm-small": lm_small,
-    "lm": lm,
-    "lm-50m": lm_50m,
-    "finetune-small": finetune_small,
-    "finetune": finetune,
+    "rare-words": rare_words,
     "vit": vit,
+    "autoencoder": autoencoder,
     "recommender": recommender,
     "experts": experts,
+    "finetune-small": finetune_small,
+    # For a GPU.
+    "lm": lm,
+    "lm-50m": lm_50m,
+    "finetune": finetune,
 }

@@ -12,10 +12,21 @@ import optax
 import pytest
 
 import dosa_optax as dosa
-from benchmarks.harness import gpt, loop, training
+from benchmarks.harness import gpt, loop
 from benchmarks.harness.cli import InputError
-from benchmarks.paper import blends, formatting, table1, table2, table3, table4
-from benchmarks.quality import optimizers
+from benchmarks.harness.records import Records, heldout_loss
+from benchmarks.harness.weights import state_bytes
+from benchmarks.paper import (
+    blends,
+    formatting,
+    optimizers,
+    sweep,
+    table1,
+    table2,
+    table3,
+    table4,
+    training,
+)
 from tests.support import run
 
 SHAPE = (48, 32)
@@ -155,3 +166,45 @@ def test_grafting_takes_one_direction_and_the_other_length():
     updates, _ = tx.update(grads, tx.init(grads))
     np.testing.assert_allclose(updates["w"], np.sqrt(2) * np.array([0.6, 0, -0.8]), rtol=1e-6)
     np.testing.assert_array_equal(updates["unused"], 0)
+
+
+@pytest.mark.parametrize("guess", [1 / 32, 1.0, 32.0])
+def test_the_grid_extends_to_the_best_rate_even_from_divergence(guess):
+    assert sweep.best_rate(lambda r: math.log(r) ** 2 if r < 4 else math.inf, guess) == 1
+
+
+def test_a_search_with_no_interior_best_fails():
+    with pytest.raises(RuntimeError, match="No best rate"):
+        sweep.best_rate(lambda rate: rate, 1.0)
+
+
+def test_tuning_compiles_once_resumes_and_refuses_other_data(problem, tmp_path):
+    records, traces = Records(tmp_path / "runs.jsonl", problem.setup), []
+
+    def factory(rate, shapes):
+        traces.append(shapes)
+        return optax.adam(rate)
+
+    def tuned(guess):
+        return sweep.Sweep(problem, records, tmp_path, {"variant": "adam"}, factory).tune(guess)
+
+    rate, recorded = tuned(0.1), records.matching()
+    assert len(traces) == 2  # One for init and one for the step.
+    assert (tuned(0.3), records.matching()) == (rate, recorded)
+    with pytest.raises(InputError, match="other data"):
+        Records(records.path, dataclasses.replace(problem, batch_size=16).setup)
+
+
+def test_the_records_keep_a_diverged_run(tmp_path):
+    records = Records(tmp_path / "runs.jsonl")
+    records.append(loss=math.nan)
+    assert list(map(heldout_loss, records.matching())) == [math.inf]
+
+
+def test_adafactor_really_factors_and_decays_like_adamw():
+    params = {"head": jnp.ones((8, 16))}
+    tx = optimizers.adafactor(lambda count: 0.5, params)
+    state = tx.init(params)
+    assert state_bytes(state) < 4 * (8 + 16) + 16
+    updates, _ = jax.jit(tx.update)(optax.tree.zeros_like(params), state, params)
+    np.testing.assert_allclose(updates["head"], -0.5 * optimizers.WEIGHT_DECAY, rtol=1e-6)

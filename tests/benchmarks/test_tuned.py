@@ -11,6 +11,7 @@ from benchmarks.harness.cli import InputError
 from benchmarks.harness.records import Records
 from benchmarks.tuned import search, summary, tokens, workloads
 from benchmarks.tuned.contenders import CONTENDERS
+from benchmarks.tuned.galore import scale_by_galore
 from benchmarks.tuned.lanes import Setting, Trainer
 from benchmarks.tuned.models import Experts
 
@@ -85,12 +86,14 @@ def test_a_search_resumes_and_reports_seeds_that_it_never_saw(tmp_path):
     assert dataclasses.replace(IDENTITY, train=POINTS + 1).setup != IDENTITY.setup
 
 
-def test_a_slow_contender_takes_a_tenth_of_the_tuned_rate(tmp_path):
-    records = Records(tmp_path / "runs.jsonl", IDENTITY.setup)
-    records.append(optimizer="dosa-8-bits", **START._replace(rate=0.5, seed=1)._asdict())
-    search.compete(IDENTITY, "dosa-8-bits-slow", records, 1)
-    runs = records.matching(optimizer="dosa-8-bits-slow")
-    assert [(run["rate"], run["b2"]) for run in runs] == [(0.05, START.b2)] * 3
+@pytest.mark.parametrize("shape", [(96, 32), (32, 96)])
+def test_galore_keeps_adams_moments_in_a_subspace_of_the_shorter_side(shape):
+    grad = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+    tx = scale_by_galore(8, True, 0.25, b2=0.999, gap=200)
+    update, _ = tx.update(grad, tx.init(grad))
+    tall, found = (grad, update) if shape[0] > shape[1] else (grad.T, update.T)
+    basis = np.linalg.svd(tall)[2][:8].T
+    np.testing.assert_allclose(found, 0.25 * np.sign(tall @ basis) @ basis.T, atol=1e-3)
 
 
 def test_losses_during_training_are_means_over_the_seeds():

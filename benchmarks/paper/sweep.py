@@ -1,7 +1,6 @@
 """Runs over rates and seeds. A run that is on record is not repeated."""
 
 import collections
-import math
 import re
 import sys
 import time
@@ -10,8 +9,9 @@ from pathlib import Path
 
 import dosa_optax as dosa
 from benchmarks.harness import loop
-from benchmarks.harness.records import Record, Records
-from benchmarks.harness.training import Factory, Problem, Trainer, state_bytes
+from benchmarks.harness.records import Record, Records, heldout_loss
+from benchmarks.harness.weights import state_bytes
+from benchmarks.paper.training import Factory, Problem, Trainer
 
 Measure = Callable[[loop.TrainState], Mapping[str, float]]
 
@@ -31,11 +31,6 @@ def best_rate(loss_at: Callable[[float], float], guess: float) -> float:
             return best
         losses[untried[0]] = loss_at(untried[0])
     raise RuntimeError(f"No best rate lies inside the grid {losses}. Start from another guess.")
-
-
-def heldout_loss(run: Record) -> float:
-    """Infinite if the run diverged."""
-    return math.inf if run["loss"] is None else run["loss"]
 
 
 def dosa_metrics(*names: str) -> Measure:

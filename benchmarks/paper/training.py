@@ -33,7 +33,6 @@ class Problem:
     batch_size: int
     heldout_batch_size: int
     rate_guess: float
-    batches: Callable[..., Iterator[Any]] = loop.batches
 
     @functools.cached_property
     def setup(self) -> str:
@@ -43,14 +42,6 @@ class Problem:
         for array in jax.tree.leaves((self.task.train, self.task.heldout)):
             digest.update(array.tobytes())
         return digest.hexdigest()[:8]
-
-
-def parameter_count(shapes: Any) -> int:
-    return sum(leaf.size for leaf in jax.tree.leaves(shapes))
-
-
-def state_bytes(state: Any) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
 
 
 class Trainer:
@@ -81,7 +72,7 @@ class Trainer:
         with ocp.CheckpointManager(folder.resolve(), options=policy) as manager:
             if done := manager.latest_step() or 0:
                 state = manager.restore(done, args=ocp.args.StandardRestore(state))
-            data = problem.batches(problem.task.train, problem.batch_size, seed, done)
+            data = loop.batches(problem.task.train, problem.batch_size, seed, done)
             train_step = functools.partial(self._advance, rate, seed)
             for step, state, _ in loop.steps(train_step, state, data, done, problem.steps):  # noqa: B020
                 yield step, state

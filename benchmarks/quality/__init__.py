@@ -1,1 +1,0 @@
-"""Held-out loss against state bytes, with a tuned learning rate for every optimizer."""
