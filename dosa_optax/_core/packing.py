@@ -11,7 +11,7 @@ from dosa_optax._core.numerics import pad_axis
 class Packing(NamedTuple):
     """Neighbours along `axis` share a word, the first in its lowest *field*.
 
-    Levels of 8 bits are plain int8: one field to a word.
+    Levels of 8 bits are plain int8: one field to a word. Five of 6 bits leave a word two spare.
     """
 
     shape: tuple[int, ...]
@@ -69,8 +69,8 @@ class Packing(NamedTuple):
             return words.astype(jnp.int32)
         # The shifts take no arithmetic. A GPU would otherwise store them for all tensors, and join
         # the kernels that read them, which then compile slowly and wait for several gradients.
-        shifts = jax.lax.slice(jax.lax.iota(jnp.int32, 32), (0,), (32,), (self.bits,))[::-1]
-        shifts = shifts.reshape(self._resized((1,) * len(self.shape), 1, self.fields))
+        shifts = jax.lax.slice(jax.lax.iota(jnp.int32, 32), (32 % self.bits,), (32,), (self.bits,))
+        shifts = shifts[::-1].reshape(self._resized((1,) * len(self.shape), 1, self.fields))
         return self.ungrouped(jnp.expand_dims(words, self.axis + 1) << shifts >> 32 - self.bits)
 
     def pack(self, levels: jax.Array) -> jax.Array:

@@ -129,7 +129,7 @@ def plan(
     layouts = [stages.anchor.blueprint.layout for stages in found]
     adamw = ADAMW_BYTES * sum(layout.parameters for layout in layouts)
     caps, lasts = list(map(_cap, found)), [stages.blend.blueprint for stages in found]
-    formats = sorted({last.momentum for last in lasts if last.momentum and last.layout.unpinned})
+    formats = sorted({name for last in lasts for name in last.formats})
     return Plan(
         tuple(row for stages in found for row in _rows(stages)),
         sum(stages.nbytes for stages in found),

@@ -171,7 +171,7 @@ def report(state: Tree, params: Tree = None, *, full: bool = False) -> Report:
     if (others := len(named_leaves(params)) - sum(len(x.tensors) for x in layouts)) > 0:
         lines[-1] += f" Not handled by DOSA: {others}."
     lines += optax_size(params, adamw)
-    formats = set(filter(None, (s.blend.blueprint.momentum for s in found if s.momentum_bytes)))
+    formats = {name for stages in found for name in stages.blend.blueprint.formats}
     if formats:
         size = format_bytes(sum(stages.momentum_bytes for stages in found))
         lines.append(f"Momentum: {' and '.join(sorted(formats))}, {size}.")

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 
 from dosa_optax._core import xla
 from dosa_optax._core.noise import Noise, at_random
-from dosa_optax._core.numerics import TINY, Shape, ratio, straight_through
+from dosa_optax._core.numerics import TINY, Shape, narrow, ratio, straight_through, widen
 from dosa_optax._core.packing import Packing
 from dosa_optax._layout.matrix import Matrix, without
 from dosa_optax._moments.direction import Direction, Sizes
@@ -38,6 +38,7 @@ class Format(NamedTuple):
 FORMATS = {
     "int2": Format(2, spacing=1.0, longest_decay=0.925),
     "int4": Format(4, spacing=0.35, longest_decay=0.965),
+    "int6": Format(6, spacing=1 / 8, longest_decay=0.995),
     "int8": Format(8, spacing=1 / 16, longest_decay=0.999),
     "bfloat16": Format(16),
     "float32": Format(32),
@@ -65,7 +66,7 @@ class Momentum:
     @property
     def bits(self) -> float:
         """For each element of the tensor."""
-        return FORMATS[self.name].bits
+        return 32 / (32 // FORMATS[self.name].bits)
 
     def shapes(self, shape: Shape) -> list[tuple[Shape, DTypeLike]]:
         """Shape and dtype of each stored array."""
@@ -82,6 +83,13 @@ class Momentum:
             d = clip * xla.read_again(direction, new.values).elements(scalars.hyper)
             step = decay * step + (1 - decay) * d
         return step, new
+
+    def ahead(
+        self, old: Stored, direction: Direction, scalars: Scalars, noise: Noise
+    ) -> tuple[jax.Array, Stored]:
+        """Nesterov's form, for a step that is stored in the gradient's dtype, to orthogonalise."""
+        step, new = self.average(old, direction, scalars, noise, nesterov=True)
+        return narrow(step, direction.grad.dtype), new
 
     def decay(self, scalars: Scalars) -> jax.Array:
         """A `b1` that was traced at `init` may be longer than the format can hold."""
@@ -113,7 +121,7 @@ class Momentum:
 
 @dataclasses.dataclass(frozen=True)
 class Levels(Momentum):
-    """Integers that are rounded at random. Neighbours along `axis` share a word."""
+    """Integers times a scale for each line. Neighbours along `axis` share a word."""
 
     axis: int
 
@@ -135,6 +143,20 @@ class Levels(Momentum):
     ) -> tuple[jax.Array, Stored]:
         step, new = super().average(old, direction, scalars, noise, nesterov)
         return self._differentiable(step, direction, scalars), new
+
+    def ahead(
+        self, old: Stored, direction: Direction, scalars: Scalars, noise: Noise
+    ) -> tuple[jax.Array, Stored]:
+        """The step comes first, free of the newest rounding, and `m` is worked out from it."""
+        decay, clip, shape = self.decay(scalars), direction.clip(scalars), direction.grad.shape
+        d = clip * direction.elements(scalars.hyper)
+        step = decay**2 * self.read(old, shape) + (1 - decay**2) * d
+        step = narrow(self._differentiable(step, direction, scalars), direction.grad.dtype)
+        scale = self._next_scale(old, shape, direction.sizes, clip, decay)
+        old, step = xla.finished((old, step), scalars.step)
+        new = self._rounded(old, decay / (1 + decay), 1 / (1 + decay), widen(step), scale, noise)
+        new, step = xla.finished((new, step), scalars.step)
+        return step, new
 
     def added(
         self,
@@ -194,12 +216,16 @@ class Levels(Momentum):
         scale: jax.Array,
         noise: Noise,
     ) -> Stored:
-        """`kept * old + gain * values`, rounded at random to levels that are `scale` apart."""
+        """`kept * old + gain * values`, rounded to levels that are `scale` apart.
+
+        To nearest has half the variance of at random. But it would lose a change of less than half
+        a level, and bias the decay of an element that gains almost nothing. Those go at random.
+        """
         scale = jax.lax.reduce_precision(scale, 8, 7)
         inverse = jnp.where(scale > 0, ratio(1.0, scale), 0.0)
-        kept, gain, scale = xla.computed_once(
+        lost, gain, scale = xla.computed_once(
             (
-                kept * _scale(old) * inverse,
+                1 - kept * _scale(old) * inverse,
                 jnp.minimum(gain * inverse, 1 / TINY),
                 scale.astype(jnp.bfloat16),
             )
@@ -208,13 +234,17 @@ class Levels(Momentum):
         highest = 2 ** (packing.bits - 1) - 1
         ends = np.float32(-highest - 2 * self.offset), np.float32(highest)
 
-        def nearest(levels: jax.Array, terms: tuple[jax.Array, jax.Array]) -> jax.Array:
-            level = jax.lax.clamp(ends[0], self._value(levels) * terms[0] + terms[1], ends[1])
+        def rounded(levels: jax.Array, terms: tuple[jax.Array, ...]) -> jax.Array:
+            (lost, added, dither), level = terms, levels.astype(jnp.float32)
+            change = added - lost * level
+            small = jax.lax.min(jax.lax.abs(change), 4 * jax.lax.abs(added)) < 0.5
+            change = jax.lax.select(small, change + dither, change)
+            level = jax.lax.clamp(ends[0], level + change, ends[1])
             return xla.low_bits_of_nearest(level, packing)
 
-        shift = gain * values + noise.centred(values.shape)
-        terms = kept, shift - self.offset if self.offset else shift
-        return Stored(xla.rewrite_words(packing, nearest, old.values, terms), scale)
+        added = gain * values - lost * self.offset if self.offset else gain * values
+        terms = lost, added, noise.centred(values.shape)
+        return Stored(xla.rewrite_words(packing, rounded, old.values, terms), scale)
 
     def _differentiable(self, step: jax.Array, direction: Direction, scalars: Scalars) -> jax.Array:
         """Integers carry no derivative to later steps, so this one takes all that they would."""
@@ -233,6 +263,7 @@ class FourLevels(Levels):
     repaid: float = 0.5
 
     offset = 0.5
+    ahead = Momentum.ahead
 
     def average(
         self, old: Stored, direction: Direction, scalars: Scalars, noise: Noise, nesterov: bool

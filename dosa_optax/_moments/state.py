@@ -172,13 +172,16 @@ class AlphaRule(Protocol):
 class BlendBlueprint(Blueprint):
     """`momentum` names the format of the tensors that are not pinned.
 
-    `orthogonalized` has the indices that `init` selected, for `plan`.
+    Attributes:
+      orthogonalized: the indices that `init` selected, for `plan`.
+      widens_thin: thin matrices have at least 8 bits.
     """
 
     momentum: str | None
     mu_dtype: str
     rule: AlphaRule | None = None
     orthogonalized: frozenset[int] = dataclasses.field(default=frozenset(), compare=False)
+    widens_thin: bool = False
 
     @functools.cached_property
     def momenta(self) -> dict[int, Momentum]:
@@ -190,6 +193,12 @@ class BlendBlueprint(Blueprint):
 
         names = ((tensor, name(tensor)) for tensor in self.layout.compressed)
         return {t.index: self._in_format(t, name) for t, name in names if name}
+
+    @property
+    def formats(self) -> set[str]:
+        """Those that the free tensors have. A rank also stands for its thin matrices' 8 bits."""
+        free = (self.momenta[tensor.index] for tensor in self.layout.unpinned if self.momentum)
+        return {str(self.momentum) if rank_of(self.momentum) else each.name for each in free}
 
     def tensor_slots(self, tensor: Tensor) -> Tree:
         momentum = self.momenta.get(tensor.index)
@@ -228,6 +237,8 @@ class BlendBlueprint(Blueprint):
                 return subspace
         if not FORMATS[name].spacing:
             return Momentum(matrix, name)
+        # There rare rows share their scale with common ones.
+        name = "int8" if self.widens_thin and matrix.line_length > matrix.lines else name
 
         def drawbacks(option: Levels) -> tuple[float, bool]:
             packing = option.packing(tensor.shape)
@@ -236,7 +247,11 @@ class BlendBlueprint(Blueprint):
 
         # Neighbouring rows come first: a TPU is slow at packing along the last axis.
         kind, axes = FourLevels if name == "int2" else Levels, matrix.row_axes[::-1]
-        return min((kind(matrix, name, axis) for axis in axes + matrix.column_axes), key=drawbacks)
+        best = min((kind(matrix, name, axis) for axis in axes + matrix.column_axes), key=drawbacks)
+        # Five levels to a word seldom divide a shard, and unsharded they would take far more.
+        if name == "int6" and not self._keeps_sharding(best, tensor):
+            return self._in_format(tensor, "int8")
+        return best
 
     def _keeps_sharding(self, levels: Levels, tensor: Tensor) -> bool:
         """Whether no word straddles two stripes of the packed axis."""

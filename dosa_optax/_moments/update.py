@@ -81,6 +81,8 @@ class FirstMoment(Part):
         (stored, param), dtype = own, direction.grad.dtype
         if isinstance(direction, Exact):
             update, stored = self._adam(direction, stored.values, scalars)
+        elif self.momentum and self.orthogonalized:
+            update, stored = self.momentum.ahead(stored, direction, scalars, noise)
         elif self.momentum:
             update, stored = self.momentum.average(stored, direction, scalars, noise, self.nesterov)
         else:

@@ -92,17 +92,18 @@ def dosa(
         `0.1`) or as a size (`"512MiB"`). None is no cap. `0.0` is the *floor*, which is the
         anchors alone, and at `"100%"` this is AdamW.
       momentum: how large tensors' momentum is stored (our extension): `"int2"`, `"int4"`,
-        `"int8"`, `"bfloat16"` or `"float32"`; `"rank8"`, in that many directions on each side of
-        a matrix; or None for no momentum. `"auto"` is 4 bits, or more if `b1` needs them. Under a
-        budget it is the widest format that fits, else the highest rank up to 8 that does.
+        `"int6"`, `"int8"`, `"bfloat16"` or `"float32"`; `"rank8"`, in that many directions on each
+        side of a matrix; or None for no momentum. With no budget, `"auto"` is 4 bits, 6 with
+        `orthogonalize`, 8 in a matrix with a side shorter than 64, or more if `b1` needs them.
+        Under a budget it is the widest format that fits, else the highest rank up to 8 that does.
       promotion: True or a `Promotion` keeps the paper's *pool*, which gives an exact `v` to the
         parts of the model whose lower confidence bounds earn it. The pool has what the budget
         leaves, or with no budget 5% of AdamW's state.
       orthogonalize: `"auto"` orthogonalises the Nesterov momentum of the hidden matrices, as Muon
         does. It chooses them by name, as `plan` shows, and doubles every tensor's step, so that
         AdamW's rate suits it. A mask names them instead, and doubles nothing. Leave embeddings and
-        the output layer out of it; vectors, biases and scales are passed over. It adds no state,
-        but nine matrix products for each matrix.
+        the output layer out of it; vectors, biases and scales are passed over. It takes nine
+        matrix products for each matrix.
       multiply_by_parameter_scale: scale each step by the RMS of its matrix, as Adafactor does.
         The rate is then relative, about 16 times AdamW's.
       clipping_threshold: the largest RMS of a matrix's direction. `"auto"` is 1 for compressed
@@ -219,8 +220,20 @@ def scale_by_dosa(
     cap = None if budget is None else Budget.parse(budget)
     hints, rule = Hints(stacked, kernel_axes, pins, sharding), finishing.rule
     dtype = checks.float_dtype_name("mu_dtype", mu_dtype)
+    orthogonalizes = orthogonalize is not None and orthogonalize is not False
     request = Request(
-        cap, hints, anchor, momentum, dtype, plain_b1, rule, sketch, widths, pool, score
+        cap,
+        hints,
+        anchor,
+        momentum,
+        dtype,
+        plain_b1,
+        orthogonalizes,
+        rule,
+        sketch,
+        widths,
+        pool,
+        score,
     )
     made_with = (
         *options.spelt(budget=cap and str(cap), momentum=momentum, mu_dtype=dtype, anchor=anchor),

@@ -42,6 +42,7 @@ class Request:
     momentum: str | None
     mu_dtype: str
     b1: float | None
+    orthogonalizes: bool
     rule: Rule | None
     sketch: Sketch | None
     widths: Widths
@@ -83,7 +84,8 @@ class Request:
     def _last(
         self, layout: Layout, momentum: str | None, rule: Rule | None = None
     ) -> BlendBlueprint:
-        return BlendBlueprint(layout, momentum, self.mu_dtype, rule)
+        is_free = self.budget is None and self.momentum == "auto"
+        return BlendBlueprint(layout, momentum, self.mu_dtype, rule, widens_thin=is_free)
 
     def _momentum_bytes(self, layout: Layout, momentum: str | None) -> int:
         """And those of a rule for the blend: all that the last stage has above the floor."""
@@ -100,7 +102,9 @@ class Request:
     def _uncapped_momentum(self) -> str | None:
         if self.momentum != "auto":
             return self.momentum
-        wide_enough = (name for name in FORMATS if name != "int2" and suits(name, self.b1))
+        # Orthogonalising lifts the rounding noise along with the small singular values.
+        least = 6 if self.orthogonalizes else 4
+        wide_enough = (x for x in FORMATS if FORMATS[x].bits >= least and suits(x, self.b1))
         return None if self.b1 == 0 else next(wide_enough)
 
     def _momentum_in(self, layout: Layout, room: int, limit: int) -> str | None:

@@ -115,13 +115,17 @@ def _momenta(saved: Saved, blueprint: BlendBlueprint, hyper: Hyperparameters) ->
 
 
 def _repacked(old: SavedTensor, momentum: Momentum, tensor: Tensor) -> Stored | None:
-    """The same levels and scales, if only the axis that they are packed along has changed."""
-    if not (isinstance(momentum, Levels) and old.momentum and old.momentum.name == momentum.name):
+    """The same levels and scales, if they only move to wider fields or along another axis."""
+    if not (isinstance(momentum, Levels) and old.momentum and old.momentum.name in BITS):
+        return None
+    bits = BITS[old.momentum.name]
+    # The levels of two bits lie between those of the others.
+    if not (bits == BITS[momentum.name] or 2 < bits < BITS[momentum.name]):
         return None
     words, scale = old.momentum.arrays
     if _moved(scale, tensor).shape != momentum.shapes(tensor.shape)[1][0]:
         return None
-    unpacked = _moved(levels(words, BITS[momentum.name], old.shape), tensor).astype(np.int32)
+    unpacked = _moved(levels(words, bits, old.shape), tensor).astype(np.int32)
     return Stored(momentum.packing(tensor.shape).pack(unpacked), _moved(scale, tensor))
 
 

@@ -20,7 +20,7 @@ Hashes = tuple[Literal["scatter", "fold"], int]
 
 EXACT = "exact"
 NO_PAGE = -1
-BITS = {"int2": 2, "int4": 4, "int8": 8}
+BITS = {"int2": 2, "int4": 4, "int6": 6, "int8": 8}
 FLOATS = "bfloat16", "float32"
 
 

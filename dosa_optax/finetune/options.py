@@ -58,7 +58,7 @@ class Options:
     learning_rate: float | None = None
     """The peak of a linear warm-up and decay. None suits the model's width."""
     batch_size: int | None = None
-    """Packed rows in a step, over all devices. None suits the model and the data."""
+    """Rows of whole examples in a step, over all devices. None suits the model and the data."""
     max_norm: float | None = None
     """The gradient is clipped to this norm, or not at all if it is 0. None is 1."""
     weight_decay: float = 0.01

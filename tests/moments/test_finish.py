@@ -1,6 +1,7 @@
 """Orthogonalisation and parameter scaling, against NumPy."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -8,7 +9,7 @@ import pytest
 import dosa_optax as dosa
 from dosa_optax._moments import finish
 from tests import reference
-from tests.support import abstract, gradient_stream, normal_tree, rms, run, state_bytes
+from tests.support import abstract, gradient_stream, moments, normal_tree, rms, run, state_bytes
 
 pytestmark = pytest.mark.usefixtures("strict_ranks")
 
@@ -45,6 +46,18 @@ def test_compressed_momentum_is_orthogonalised(momentum, least):
     found = run(tx, grads)[0][-1]
     assert np.corrcoef(found.ravel(), muon(ahead).ravel())[0, 1] > least
     assert np.linalg.norm(found) == pytest.approx(np.linalg.norm(muon(ahead)), rel=0.02)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("momentum", "spacing"), [("int4", 0.35), ("int6", 1 / 8)])
+def test_levels_beside_orthogonalising_hold_the_momentum_itself(momentum, spacing, dtype):
+    grads = list(np.random.default_rng(0).normal(size=(60, 128, 64)).astype(np.float32))
+    tx = dosa.scale_by_dosa(0.9, momentum=momentum, orthogonalize=True, promotion=False)
+    directions = (reference.clip(d, 1.0) for d in reference.updates(grads, forget_early=True))
+    *_, expected = reference.averaged(directions)
+    (known,) = moments(run(tx, [jnp.asarray(each, dtype) for each in grads])[1]).values()
+    # Below the noise that rounding all of it at random would pile up.
+    assert rms(known.momentum - expected) < spacing * rms(expected) / np.sqrt(6 * (1 - 0.9**2))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -16,7 +16,8 @@ PARAMS = abstract({"a": (2048, 2048), "b": (2048, 2048), "c": (2048, 1024), "bia
 # An option, and what it alone may change: the momentum, the pool or the sketches.
 ALONE = [
     ({}, {}),
-    ({"b1": 0.97}, {"momentum": "int8"}),
+    ({"b1": 0.97}, {"momentum": "int6"}),
+    ({"b1": 0.997}, {"momentum": "int8"}),
     ({"b1": 0.9999}, {"momentum": "bfloat16"}),
     ({"b1": 0.0}, {"momentum": None}),
     ({"b1": 0.5}, {}),
@@ -35,7 +36,9 @@ ALONE = [
     ({"promotion": {"tiers": ["v"]}}, {"pool": True}),
     ({"promotion": {"score": "one_step"}}, {"pool": True}),
     ({"promotion": {"candidates": False}}, {}),
-    ({"orthogonalize": "a"}, {}),
+    ({"orthogonalize": "a"}, {"momentum": "int6"}),
+    ({"orthogonalize": False}, {}),
+    ({"budget": "12%"}, {"momentum": "int6"}),
     ({"multiply_by_parameter_scale": True}, {}),
     ({"clipping_threshold": None}, {}),
     ({"kernel_axes": {"a": (0, 1)}}, {}),
@@ -65,6 +68,20 @@ def test_the_two_optimizers_differ_in_two_defaults():
     assert default.momentum_bytes == paper.momentum_bytes > 0 == default.pool_bytes
     assert default.total_bytes / default.adamw_bytes < 0.07
     assert 0.095 < paper.total_bytes / paper.adamw_bytes <= 0.1
+
+
+def test_a_thin_matrix_has_8_bits_unless_a_budget_or_a_format_is_named():
+    params = abstract({"adapter": (4096, 16), "kernel": (4096, 64)})
+    found = (dosa.plan(params, **x).momentum for x in ({}, {"budget": "9%"}, {"momentum": "int4"}))
+    assert list(found) == ["int4 and int8", "int4", "int4"]
+
+
+def test_orthogonalising_takes_a_tenth_of_adamws_state_and_keeps_it_sharded():
+    plan = dosa.plan(PARAMS, orthogonalize="a", sharding=dosa.Sharding(jax.P("x")))
+    assert 0.1 < plan.total_bytes / plan.adamw_bytes < 0.105
+    # With both axes sharded, five levels to a word would straddle devices.
+    both = dosa.Sharding(jax.P("x", "y"))
+    assert dosa.plan(PARAMS["a"], orthogonalize=True, sharding=both).momentum == "int8"
 
 
 def test_help_explains_every_argument():

@@ -46,7 +46,7 @@ def one_step(tx, params=PARAMS, grads=PARAMS):
         ({"promotion": Promotion(sigma=1.0)}, "only read with radius='paper'"),
         ({"radius": "paper"}, "no pool. Pass promotion=True"),
         ({"promotion": None}, "`promotion` must be True, False"),
-        ({"b1": 0.99, "momentum": "int4"}, "b1=0.99.*`momentum='int4'`.*'int8'"),
+        ({"b1": 0.99, "momentum": "int4"}, "b1=0.99.*`momentum='int4'`.*'int6'"),
         ({"momentum": "int8", "budget": "10%"}, "`momentum='int8'` the state needs"),
         ({"promotion": Promotion(directions="sketch"), "sketch": Sketch(share=1)}, "conflicts"),
         ({"promotion": Promotion(candidates={"w": False, "b": False})}, "matches no parameter"),

@@ -150,6 +150,6 @@ CASES = {
         | {f"layers/{k}": (33, 32) if k in (2, 10) else (4,) for k in range(11)},
         as_model=lambda arrays: nnx.state(Layers(arrays)),
     ),
-    "wrappers": Case({}, ONE, in_every_wrapper),
+    "wrappers": Case({}, ONE, in_every_wrapper, {"momentum": "int4"}),
     "three-stages": Case({}, SMALL, three_stages),
 }

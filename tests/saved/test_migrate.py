@@ -111,6 +111,16 @@ def test_what_is_laid_out_as_before_stays_bit_for_bit(name):
         assert np.asarray(array).tobytes() == before.tobytes(), path
 
 
+@pytest.mark.parametrize("momentum", ["auto", "int6", "int8"])
+def test_wider_levels_hold_the_same_values_and_migrate_again(momentum):
+    case, expected = CASES["0.1.0/wrappers"], recorded("0.1.0/wrappers")["w/momentum"]
+    state = migrated("0.1.0/wrappers", momentum=momentum)
+    np.testing.assert_array_equal(own_moments(state)["w"].momentum, expected)
+    saved = serialization.msgpack_restore(serialization.to_bytes(state))
+    again = dosa.migrate(saved, case.upgraded(momentum="float32"), case.params)
+    np.testing.assert_array_equal(own_moments(again)["w"].momentum, expected)
+
+
 def test_levels_and_scales_follow_their_axes():
     old, state = raw("0.1.0/moved-axes")["0"], migrated("0.1.0/moved-axes")[0]
     # Both axes that count experts were in front, and now only that of the layers is.

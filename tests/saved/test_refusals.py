@@ -45,7 +45,7 @@ def exact_elements(state):
         ("0.1.0/pool", {"budget": "8.5%", "momentum": "int4"}, "the pool has 0", {}),
         ("0.1.0/pool", {"momentum": "rank4"}, "momentum", {"momentum": "int4"}),
         ("0.1.0/subspace", {"momentum": "rank2"}, "momentum", {"momentum": "rank4"}),
-        ("format-2/long-memory", {}, "momentum", {"momentum": "int8"}),
+        ("format-2/long-memory", {}, "momentum", {"momentum": "int6"}),
         ("format-2/low-rank", {"anchor": "factored"}, "anchors", {"anchor": "rank2"}),
         ("format-1/full", {"budget": "10%"}, "moments of 'rows'", {"budget": "100%"}),
         ("format-1/wrapped", {}, "pages", {"momentum": None}),
