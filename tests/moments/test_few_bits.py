@@ -34,7 +34,7 @@ def test_rare_rows_move_as_far_as_in_float32_and_idle_ones_stay(shape, share, ax
         return steps_of(momentum, grads.transpose(axes)).transpose(axes).sum(0)
 
     expected = np.sum(moved("float32") * signal)
-    for momentum in ("int2", "int4"):
+    for momentum in ("int2", "int4", "int6"):
         found = moved(momentum)
         assert np.sum(found * signal) == pytest.approx(expected, rel=0.1), momentum
         assert not found[-shape[0] // 10 :].any(), momentum
@@ -84,14 +84,16 @@ def test_all_of_the_weight_decay_reaches_bfloat16_weights(weight_decay):
 
 
 def test_equal_tensors_do_not_share_their_noise():
-    grads = np.random.default_rng(0).normal(size=(600, 64, 64)).astype(np.float32)
+    # They drift so slowly that every rounding is at random.
+    phases = np.random.default_rng(0).uniform(0, 2 * np.pi, (64, 64))
+    grads = np.float32(np.sin(phases + 0.02 * np.arange(600)[:, None, None]))
     tx = dosa.scale_by_dosa(0.9, momentum="int4", promotion=False)
     errors = np.array(scanned(tx, [grads, grads])) - steps_of("float32", grads)
     # They round the same values at first, which alone would correlate errors with shared noise.
     assert abs(np.corrcoef(errors[:, 10:].reshape(2, -1))[0, 1]) < 0.1
 
 
-@pytest.mark.parametrize("momentum", ["int2", "int4", "int8", "rank2", "float32"])
+@pytest.mark.parametrize("momentum", ["int2", "int4", "int6", "int8", "rank2", "float32"])
 def test_an_outlier_is_saturated_and_not_dropped(momentum):
     grads = np.random.default_rng(0).normal(size=(41, 64, 64)).astype(np.float32)
     grads[30, 3, 5] = 1e9

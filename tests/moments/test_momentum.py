@@ -14,6 +14,8 @@ from tests.support import abstract, gradient_stream, rms, run, scanned, stages_o
 
 pytestmark = pytest.mark.usefixtures("strict_ranks")
 
+SPACINGS = [("int4", 0.35), ("int6", 1 / 8), ("int8", 1 / 16)]
+
 
 def expected_steps(grads, nesterov=False):
     directions = (reference.clip(d, 1.0) for d in reference.updates(grads, forget_early=True))
@@ -31,7 +33,7 @@ def test_float_momentum_follows_numpy(nesterov):
     np.testing.assert_allclose(updates, expected_steps(grads, nesterov), atol=2e-5)
 
 
-@pytest.mark.parametrize(("name", "spacing"), [("int4", 0.35), ("int8", 1 / 16)])
+@pytest.mark.parametrize(("name", "spacing"), SPACINGS)
 @pytest.mark.parametrize("shape", [(128, 64), (67, 131)])
 def test_integer_momentum_adds_the_noise_of_its_rounding_and_no_bias(name, spacing, shape):
     rng = np.random.default_rng(0)
@@ -39,12 +41,23 @@ def test_integer_momentum_adds_the_noise_of_its_rounding_and_no_bias(name, spaci
     grads = list(np.float32(signal + rng.normal(size=(200, *shape))))
     updates, expected = np.array(run(with_momentum(name), grads)[0][100:]), expected_steps(grads)
     error = updates - expected[100:]
-    # Each rounding has a variance of spacing**2 / 6, and fades by 0.9 a step.
-    noise = spacing * rms(updates) / np.sqrt(6 * (1 - 0.9**2))
+    # A rounding has a variance of 1/12 of a level squared, or of 1/6 if the change is below a half.
+    level = spacing * rms(updates)
+    at_random = np.mean(np.abs(np.diff(expected[100:], axis=0)) < level / 2)
+    noise = level * np.sqrt((1 + at_random) / 12 / (1 - 0.9**2))
     assert rms(error) == pytest.approx(noise, rel=0.15)
     assert np.mean(updates * signal) / np.mean(expected[100:] * signal) == pytest.approx(
         1, abs=0.03
     )
+
+
+@pytest.mark.parametrize(("name", "spacing"), SPACINGS)
+def test_a_gradient_without_noise_does_not_stall_between_levels(name, spacing):
+    # Rounded to nearest, it would lag by up to five levels.
+    phases = np.random.default_rng(0).uniform(0, 2 * np.pi, (64, 64))
+    grads = list(np.float32(np.sin(phases + 0.01 * np.arange(300)[:, None, None])))
+    found, expected = np.array(run(with_momentum(name), grads)[0]), expected_steps(grads)
+    assert rms((found - expected)[100:].mean(0)) < spacing / 2 * rms(expected)
 
 
 def test_two_bits_follow_the_sum_of_the_steps():
@@ -83,7 +96,7 @@ def test_auto_takes_the_widest_format_that_leaves_a_pool(budget, name):
     assert plan.pool_bytes > 0.15 * plan.budget_bytes
 
 
-@pytest.mark.parametrize("bits", [2, 4, 8])
+@pytest.mark.parametrize("bits", [2, 4, 6, 8])
 @pytest.mark.parametrize("axis", [0, 1])
 def test_packed_words_hold_neighbours_from_the_lowest_bits_up(bits, axis):
     levels = np.random.default_rng(0).integers(-(2 ** (bits - 1)), 2 ** (bits - 1), (19, 32))
