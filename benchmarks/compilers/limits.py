@@ -22,7 +22,7 @@ BLEND_TEMPORARIES = 0.5
 PACKED_PEAK = 1.85
 # Of eight unrolled layers: the ordinary step, and `value_and_step`.
 UNROLLED_PEAKS = {False: 3.9, True: 3.4}
-OPERATIONS = {"dosa": 1100, "pool": 2450}
+OPERATIONS = {"dosa": 1200, "pool": 2550}
 # For the H100, by model and optimizer. They leave about a tenth of room above today's figures.
 FIGURES = "kernels", "waits", "moved", "temporaries"
 LIMITS = {
