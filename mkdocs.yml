@@ -19,6 +19,7 @@ nav:
       - libraries.md
   - Reference:
       - api.md
+      - glossary.md
       - quality.md
       - performance.md
   - Background:

@@ -75,7 +75,9 @@ def small_gpt(options: TextOptions) -> Problem:
         return text.windows(tokens, SMALL_GPT.context, option)
 
     words = text.read_texts(options.heldout_text, "--heldout-text").split()
-    heldout = text.spread_evenly(windows(words, "--heldout-text"), SMALL_LENGTH.heldout_windows)
+    # The recorded runs hold out this choice of windows.
+    heldout = text.spread_evenly(windows(words, "--heldout-text"), 2 * SMALL_LENGTH.heldout_windows)
+    heldout = text.spread_evenly(heldout, SMALL_LENGTH.heldout_windows)
     init = jax.jit(functools.partial(gpt.init_params, SMALL_GPT))
     return Problem(
         "small-gpt",

@@ -112,8 +112,8 @@ CONTENDERS = {
     "dosa": Contender(dosa_with()),
     "dosa-orthogonal": Contender(_ORTHOGONAL),
     "dosa-orthogonal-0.65": Contender(_ORTHOGONAL, like="dosa-orthogonal", length=0.65),
-    "dosa-orthogonal-8-bit": Contender(
-        dosa_with(orthogonalize="auto", momentum="int8"), like="dosa-orthogonal"
+    "dosa-orthogonal-4-bit": Contender(
+        dosa_with(orthogonalize="auto", momentum="int4"), like="dosa-orthogonal"
     ),
     # What else a budget can buy.
     "dosa-floor": Contender(dosa_with(budget=0.0)),

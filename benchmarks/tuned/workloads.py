@@ -23,7 +23,13 @@ from examples import train_cifar as images
 Tree = Any
 CONTEXT, HELDOUT_TOKENS = 128, 65_536
 _FINETUNE_HELDOUT_ROWS = 128
-_LONG = {"steps": 10_000, "search_steps": 2000, "rate": 0.002, "decay": 2.0, "points": 20}
+_LONG: dict[str, Any] = {
+    "steps": 10_000,
+    "search_steps": 2000,
+    "rate": 0.002,
+    "decay": 2.0,
+    "points": 20,
+}
 _untied = functools.partial(gpt.GPTConfig, tie_head=False, use_bias=False)
 
 
@@ -97,9 +103,7 @@ def _windows(
     return train, {k: text.spread_evenly(x, heldout_tokens // context) for k, x in rows.items()}
 
 
-def _lm(
-    data: Data, config: gpt.GPTConfig, heldout_tokens: int = HELDOUT_TOKENS, **settings: Any
-) -> Workload:
+def _lm(data: Data, config: gpt.GPTConfig, heldout_tokens: int, **settings: Any) -> Workload:
     train, heldout = _windows(data.path("corpus"), heldout_tokens, config.context)
     if len(train) < settings["batch_size"] * settings["steps"]:
         raise InputError("--corpus is too small: a run would see some of it twice. Add more text.")
@@ -114,24 +118,33 @@ def _lm(
 def lm_small(data: Data) -> Workload:
     """A run takes minutes on one core."""
     config = _untied(1024, 64, width=96, depth=2, heads=2)
-    return _lm(data, config, batch_size=8, **_LONG | {"rate": 0.004, "points": 10})
+    return _lm(data, config, HELDOUT_TOKENS, batch_size=8, **_LONG | {"rate": 0.004, "points": 10})
 
 
 def rare_words(data: Data) -> Workload:
     """The embedding, the output layer and the MLP's two kernels each have 8,192 lines."""
     config = _untied(8192, 32, width=64, depth=1, heads=2, mlp_width=8192)
-    length: dict[str, Any] = {"steps": 1000, "search_steps": 500, "points": 2}
-    return _lm(data, config, heldout_tokens=16_384, batch_size=4, rate=0.004, decay=0.5, **length)
+    length = {"steps": 1000, "search_steps": 500, "points": 2}
+    return _lm(data, config, HELDOUT_TOKENS // 4, batch_size=4, rate=0.004, decay=0.5, **length)
 
 
 def lm(data: Data) -> Workload:
     config = _untied(8192, CONTEXT, width=256, depth=4, heads=4, dtype=jnp.bfloat16)
-    return _lm(data, config, batch_size=16, **_LONG)
+    return _lm(data, config, HELDOUT_TOKENS, batch_size=16, **_LONG)
 
 
 def lm_50m(data: Data) -> Workload:
     config = _untied(8192, CONTEXT, width=768, depth=6, heads=12, dtype=jnp.bfloat16)
-    return _lm(data, config, batch_size=32, steps=1500, search_steps=0, rate=0.001, decay=0.5)
+    return _lm(
+        data,
+        config,
+        HELDOUT_TOKENS,
+        batch_size=32,
+        steps=1500,
+        search_steps=0,
+        rate=0.001,
+        decay=0.5,
+    )
 
 
 def _finetune(data: Data, dtype: Any, context: int, **settings: Any) -> Workload:
@@ -253,7 +266,8 @@ def experts(data: Data) -> Workload:
     train, heldout = _windows(data.path("corpus"), HELDOUT_TOKENS, context=4)
     return _supervised(
         Experts(int(train.max()) + 1),
-        *((rows[:, :-1], rows[:, -1]) for rows in (train, heldout["loss"])),
+        (train[:, :-1], train[:, -1]),
+        (heldout["loss"][:, :-1], heldout["loss"][:, -1]),
         batch_size=128,
         steps=1500,
         search_steps=1500,

@@ -15,7 +15,7 @@ import dosa_optax as dosa
 from benchmarks.harness import gpt, loop
 from benchmarks.harness.cli import InputError
 from benchmarks.harness.records import Records, heldout_loss
-from benchmarks.harness.weights import state_bytes
+from benchmarks.harness.weights import parameter_count, state_bytes
 from benchmarks.paper import (
     blends,
     formatting,
@@ -157,7 +157,7 @@ def test_the_blend_spends_half_of_the_papers_budget_on_v():
     state = jax.eval_shape(blends.scale_by_blend(shapes, 0.75, "scatter").init, shapes)
     size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
     buckets = (size - dosa.plan(shapes, 0.0).floor_bytes) / 4
-    assert buckets == pytest.approx(0.05 * training.parameter_count(shapes), rel=0.02)
+    assert buckets == pytest.approx(0.05 * parameter_count(shapes), rel=0.02)
 
 
 def test_grafting_takes_one_direction_and_the_other_length():
