@@ -216,11 +216,7 @@ class Levels(Momentum):
         scale: jax.Array,
         noise: Noise,
     ) -> Stored:
-        """`kept * old + gain * values`, rounded to levels that are `scale` apart.
-
-        To nearest has half the variance of at random. But it would lose a change of less than half
-        a level, and bias the decay of an element that gains almost nothing. Those go at random.
-        """
+        """`kept * old + gain * values`, rounded to levels that are `scale` apart."""
         scale = jax.lax.reduce_precision(scale, 8, 7)
         inverse = jnp.where(scale > 0, ratio(1.0, scale), 0.0)
         lost, gain, scale = xla.computed_once(
@@ -236,15 +232,25 @@ class Levels(Momentum):
 
         def rounded(levels: jax.Array, terms: tuple[jax.Array, ...]) -> jax.Array:
             (lost, added, dither), level = terms, levels.astype(jnp.float32)
-            change = added - lost * level
-            small = jax.lax.min(jax.lax.abs(change), 4 * jax.lax.abs(added)) < 0.5
-            change = jax.lax.select(small, change + dither, change)
+            faded = lost * level
+            change = self._dithered(added - faded, faded, dither)
             level = jax.lax.clamp(ends[0], level + change, ends[1])
             return xla.low_bits_of_nearest(level, packing)
 
         added = gain * values - lost * self.offset if self.offset else gain * values
         terms = lost, added, noise.centred(values.shape)
         return Stored(xla.rewrite_words(packing, rounded, old.values, terms), scale)
+
+    def _dithered(self, change: jax.Array, faded: jax.Array, dither: jax.Array) -> jax.Array:
+        """Rounding to nearest has half the variance of rounding at random.
+
+        But it would lose a change of less than half a level, and bias the decay of an element that
+        gains almost nothing. Only those get the `dither`.
+        """
+        # If this read the gradient's term a second time, a CPU would store that: 4 B/p for a stack.
+        added = change + faded
+        small = jax.lax.min(jax.lax.abs(change), 4 * jax.lax.abs(added)) < 0.5
+        return jax.lax.select(small, change + dither, change)
 
     def _differentiable(self, step: jax.Array, direction: Direction, scalars: Scalars) -> jax.Array:
         """Integers carry no derivative to later steps, so this one takes all that they would."""
@@ -286,6 +292,10 @@ class FourLevels(Levels):
             d = clip * xla.read_again(direction, new.values).elements(scalars.hyper)
             step = kept * step + (1 - kept) * d
         return self._differentiable(step * moving, direction, scalars), new
+
+    def _dithered(self, change: jax.Array, faded: jax.Array, dither: jax.Array) -> jax.Array:
+        """Between levels so far apart, rounding to nearest ends at a higher loss."""
+        return change + dither
 
 
 def _scale(stored: Stored) -> jax.Array:

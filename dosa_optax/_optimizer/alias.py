@@ -96,6 +96,7 @@ def dosa(
         side of a matrix; or None for no momentum. With no budget, `"auto"` is 4 bits, 6 with
         `orthogonalize`, 8 in a matrix with a side shorter than 64, or more if `b1` needs them.
         Under a budget it is the widest format that fits, else the highest rank up to 8 that does.
+        Beside a pool or sketches it passes over 6 bits.
       promotion: True or a `Promotion` keeps the paper's *pool*, which gives an exact `v` to the
         parts of the model whose lower confidence bounds earn it. The pool has what the budget
         leaves, or with no budget 5% of AdamW's state.

@@ -119,7 +119,9 @@ class Request:
             return self.momentum
         has_rivals = self.promotion or (self.sketch and self._by_policy)
         for_values = _MOMENTUM_SHARE * room if has_rivals else room
-        for name in _LADDER if self.b1 != 0 else ():
+        # Six bits gain too little over four to be worth a pool's room.
+        ladder = (name for name in _LADDER if not (has_rivals and name == "int6"))
+        for name in ladder if self.b1 != 0 else ():
             momenta = self._last(layout, name).momenta
             values = sum(tensor.size * momenta[tensor.index].bits / 8 for tensor in layout.unpinned)
             fits = 0 < values <= for_values and self._momentum_bytes(layout, name) <= room
