@@ -16,9 +16,9 @@ from dosa_optax.finetune.options import UNPACKED, Bits, Options
 from dosa_optax.finetune.trainer import Trainer
 
 MOST_COMPILES = 3
-# The weights' bits and the momentum. The first three train alike, and each of the rest is worse.
-_TYING: list[tuple[Bits, str]] = [(UNPACKED, "int4"), (12, "int4"), (10, "int4")]
-_HARMFUL: list[tuple[Bits, str]] = [(12, "rank8"), (10, "rank8"), (8, "rank8")]
+# The weights' bits and the momentum. A subspace is slower, and 8-bit weights train worse.
+_CHEAP: list[tuple[Bits, str]] = [(UNPACKED, "int4"), (12, "int4"), (10, "int4")]
+_COSTLY: list[tuple[Bits, str]] = [(12, "rank8"), (10, "rank8"), (8, "rank8")]
 _OFFLOADED_FROM = 64 * 2**20
 
 
@@ -63,8 +63,8 @@ def candidates(
         yield dataclasses.replace(plain, batch_size=batch_size), True
         return
     batches = [batch_size, options.batch_size or device_count * (options.microbatches or 1)]
-    order = [(rung, batch) for batch in batches for rung in _TYING]
-    order += [(rung, batch) for rung in _HARMFUL for batch in batches]
+    order = [(rung, batch) for batch in batches for rung in _CHEAP]
+    order += [(rung, batch) for rung in _COSTLY for batch in batches]
     named_bits = options.weight_bits or (UNPACKED if options.dtype == "float32" else None)
     named_momentum = options.momentum or (options.budget and "auto")
     allowed = dict.fromkeys(
@@ -189,7 +189,7 @@ def _refusal(trainer: Trainer, needed: str, limit: int) -> InputError:
         "Pass --optimizer dosa, which holds few gradients.": not is_dosa,
         "Pass --dtype bfloat16, which halves the weights.": is_dosa and options.dtype == "float32",
         "Leave out --weight-bits, --momentum and --budget, with a new --output.": is_dosa
-        and (options.weight_bits, options.momentum) != _HARMFUL[-1],
+        and (options.weight_bits, options.momentum) != _COSTLY[-1],
         "Lower --batch-size, or leave it and --microbatches out.": has_room and not is_few,
         f"Pass a --context below {trainer.row_length:,}, which cuts longer chats.": has_room,
         "Choose a smaller --model.": True,
