@@ -11,7 +11,8 @@ from dosa_optax._core.numerics import pad_axis
 class Packing(NamedTuple):
     """Neighbours along `axis` share a word, the first in its lowest *field*.
 
-    Levels of 8 bits are plain int8: one field to a word. Five of 6 bits leave a word two spare.
+    Levels of 8 bits are plain int8: one field to a word. Those of 6 bits go five to a word, and
+    every 64 of them start a new one, so that the words divide among devices as the levels do.
     """
 
     shape: tuple[int, ...]
@@ -23,12 +24,24 @@ class Packing(NamedTuple):
         return 1 if self.bits == 8 else 32 // self.bits
 
     @property
+    def block(self) -> int:
+        """The fewest levels that always have their words to themselves."""
+        return 64 if self.bits == 6 else self.fields
+
+    @property
+    def spare(self) -> int:
+        """The unused fields at the end of each block."""
+        return -self.block % self.fields
+
+    @property
     def dtype(self) -> str:
         return "int8" if self.bits == 8 else "int32"
 
     @property
     def words_shape(self) -> tuple[int, ...]:
-        return self._resized(self.shape, -(-self.shape[self.axis] // self.fields))
+        size = self.shape[self.axis]
+        places = size + size // self.block * self.spare
+        return self._resized(self.shape, -(-places // self.fields))
 
     def field(self, words: jax.Array, index: int | jax.Array) -> jax.Array:
         """The signed levels in one field of each word."""
@@ -43,6 +56,8 @@ class Packing(NamedTuple):
         if x.shape[self.axis] == 1:
             return jnp.expand_dims(x, self.axis)
         words = self.words_shape[self.axis]
+        if self.spare:
+            x = self._reblocked(x, self.block, self.block + self.spare, words * self.fields)
         padded = pad_axis(x, self.axis, words * self.fields)
         return padded.reshape(self._resized(x.shape, words, self.fields))
 
@@ -55,6 +70,8 @@ class Packing(NamedTuple):
         """The same from an array that is not grouped. Spare fields repeat the last element."""
         if (size := x.shape[self.axis]) > 1:
             places = jnp.arange(self.words_shape[self.axis], dtype=jnp.int32) * self.fields + index
+            if self.spare:
+                places -= places // (self.block + self.spare) * self.spare
             at = (*[slice(None)] * self.axis, jnp.minimum(places, size - 1))
             x = x.at[at].get(mode="promise_in_bounds", wrap_negative_indices=False)
         return x
@@ -62,6 +79,8 @@ class Packing(NamedTuple):
     def ungrouped(self, x: jax.Array) -> jax.Array:
         merged = x.reshape(self._resized(x.shape[: self.axis] + x.shape[self.axis + 1 :], -1))
         size = min(self.shape[self.axis], merged.shape[self.axis])
+        if self.spare:
+            return self._reblocked(merged, self.block + self.spare, self.block, size)
         return jax.lax.slice_in_dim(merged, 0, size, axis=self.axis)
 
     def unpack(self, words: jax.Array) -> jax.Array:
@@ -76,6 +95,13 @@ class Packing(NamedTuple):
     def pack(self, levels: jax.Array) -> jax.Array:
         fields = self.placed(self.grouped(levels), self._indices())
         return jnp.sum(fields, self.axis + 1, dtype=self.dtype)
+
+    def _reblocked(self, x: jax.Array, old: int, new: int, size: int) -> jax.Array:
+        """The first `size` along `axis`, once each `old` elements are cut or padded to `new`."""
+        axis, blocks = self.axis, -(-x.shape[self.axis] // old)
+        apart = pad_axis(x, axis, blocks * old).reshape(self._resized(x.shape, blocks, old))
+        apart = jax.lax.slice_in_dim(pad_axis(apart, axis + 1, max(old, new)), 0, new, 1, axis + 1)
+        return jax.lax.slice_in_dim(apart.reshape(self._resized(x.shape, -1)), 0, size, axis=axis)
 
     def _indices(self) -> jax.Array:
         shape = self._resized((1,) * len(self.shape), 1, self.fields)

@@ -151,7 +151,8 @@ def sum_of_levels(
     axes = tuple(axis % words.ndim for axis in axes)
     length = math.prod(packing.shape[axis] for axis in axes)
     fields = [function(packing.field(words, index)) for index in range(packing.fields)]
-    if packing.axis in axes and packing.shape[packing.axis] % packing.fields == 0:
+    is_full = words.shape[packing.axis] * packing.fields == packing.shape[packing.axis]
+    if packing.axis in axes and is_full:
         return total(functools.reduce(jnp.add, fields).astype(jnp.float32), axes)
     if packing.axis not in axes and length << 2 * packing.bits < 2**31:
         # In integers, whose sums a CPU may reorder, and so vectorise.

@@ -66,7 +66,7 @@ class Momentum:
     @property
     def bits(self) -> float:
         """For each element of the tensor."""
-        return 32 / (32 // FORMATS[self.name].bits)
+        return FORMATS[self.name].bits
 
     def shapes(self, shape: Shape) -> list[tuple[Shape, DTypeLike]]:
         """Shape and dtype of each stored array."""

@@ -248,7 +248,7 @@ class BlendBlueprint(Blueprint):
         # Neighbouring rows come first: a TPU is slow at packing along the last axis.
         kind, axes = FourLevels if name == "int2" else Levels, matrix.row_axes[::-1]
         best = min((kind(matrix, name, axis) for axis in axes + matrix.column_axes), key=drawbacks)
-        # Five levels to a word seldom divide a shard, and unsharded they would take far more.
+        # If its blocks do not divide a shard, six bits would be replicated, and take far more.
         if name == "int6" and not self._keeps_sharding(best, tensor):
             return self._in_format(tensor, "int8")
         return best
@@ -260,7 +260,7 @@ class BlendBlueprint(Blueprint):
             return True
         stripes = dict(zip(layout.stripe_axes, layout.stripes, strict=True))
         count = stripes.get(mesh_axes, max(layout.stripes))
-        return tensor.shape[levels.axis] % (levels.packing(tensor.shape).fields * count) == 0
+        return tensor.shape[levels.axis] % (levels.packing(tensor.shape).block * count) == 0
 
 
 def require_momentum(value: object, b1: float | None, *others: str) -> None:

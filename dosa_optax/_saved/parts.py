@@ -19,6 +19,7 @@ from dosa_optax._saved.record import (
     Coded,
     Paged,
     Saved,
+    field_of,
 )
 
 # By index, the name and the packed axis of each compressed tensor's momentum, if it had any.
@@ -93,7 +94,7 @@ class Form(NamedTuple):
         if name not in BITS:
             return [((*side, 2 * rank_in(name)), "bfloat16") for side in self.sides]
         words = list(self.shape)
-        words[axis] = -(-words[axis] // fields_of(name))
+        words[axis] = int(field_of(np.array(words[axis] - 1), BITS[name])) // fields_of(name) + 1
         return [(tuple(words), "int8" if name == "int8" else "int32"), (self.lines[0], "bfloat16")]
 
 

@@ -134,7 +134,13 @@ def levels(words: np.ndarray, bits: int, shape: Shape) -> np.ndarray:
     axis = next((a for a, size in enumerate(shape) if words.shape[a] != size), 0)
     ends = range(32 - bits, -1, -bits)
     fields = np.stack([(words << end >> 32 - bits).astype(np.int8) for end in ends], axis + 1)
-    return fields.reshape(*shape[:axis], -1, *shape[axis + 1 :]).take(range(shape[axis]), axis)
+    places = field_of(np.arange(shape[axis]), bits)
+    return fields.reshape(*shape[:axis], -1, *shape[axis + 1 :]).take(places, axis)
+
+
+def field_of(index: np.ndarray, bits: int) -> np.ndarray:
+    """Counted through all words. With 6 bits, one is left unused after every 64."""
+    return index + index // 64 if bits == 6 else index
 
 
 def _overlaid(values: np.ndarray, pooled: Callable[[], Paged] | None) -> np.ndarray:

@@ -9,6 +9,7 @@ import pytest
 
 import dosa_optax as dosa
 from dosa_optax._core.packing import Packing
+from dosa_optax._saved import record
 from tests import reference
 from tests.support import abstract, gradient_stream, rms, run, scanned, stages_of
 
@@ -106,6 +107,31 @@ def test_packed_words_hold_neighbours_from_the_lowest_bits_up(bits, axis):
     first = np.moveaxis(levels, axis, 0)[: packing.fields, 0] % 2**bits
     word = sum(int(level) << bits * place for place, level in enumerate(first))
     assert int(words[0, 0]) % 2 ** (bits * packing.fields) == word
+
+
+@pytest.mark.parametrize("length", [7, 64, 65, 127, 128, 200])
+def test_six_bits_start_a_word_every_64_levels(length):
+    levels = np.random.default_rng(0).integers(-32, 32, (length, 3))
+    packing = Packing(levels.shape, 0, 6)
+    words = packing.pack(jnp.asarray(levels))
+    expected = [
+        sum(level % 64 << 6 * place for place, level in enumerate(block[start : start + 5]))
+        for block in np.split(levels, range(64, length, 64))
+        for start in range(0, len(block), 5)
+    ]
+    np.testing.assert_array_equal(words, expected)
+    np.testing.assert_array_equal(packing.unpack(words), levels)
+    np.testing.assert_array_equal(record.levels(np.asarray(words), 6, levels.shape), levels)
+
+
+@pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
+def test_six_bits_are_sharded_as_their_parameter_without_being_told():
+    mesh = jax.make_mesh((8,), ("x",), (jax.sharding.AxisType.Auto,))
+    grads = np.random.default_rng(0).normal(size=(3, 1024, 128)).astype(np.float32)
+    sharded = [jax.device_put(each, jax.NamedSharding(mesh, jax.P("x"))) for each in grads]
+    updates, state = run(with_momentum("int6"), sharded, sharded[0])
+    assert state[3].mu.addressable_shards[0].data.shape == (2 * 13, 128)
+    assert rms(updates[-1] - expected_steps(list(grads))[-1]) < 1 / 8 * rms(updates[-1])
 
 
 def test_mu_dtype_is_adamws():

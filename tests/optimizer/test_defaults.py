@@ -79,9 +79,9 @@ def test_a_thin_matrix_has_8_bits_unless_a_budget_or_a_format_is_named():
 def test_orthogonalising_takes_a_tenth_of_adamws_state_and_keeps_it_sharded():
     plan = dosa.plan(PARAMS, orthogonalize="a", sharding=dosa.Sharding(jax.P("x")))
     assert 0.1 < plan.total_bytes / plan.adamw_bytes < 0.105
-    # With both axes sharded, five levels to a word would straddle devices.
-    both = dosa.Sharding(jax.P("x", "y"))
-    assert dosa.plan(PARAMS["a"], orthogonalize=True, sharding=both).momentum == "int8"
+    both = {"orthogonalize": True, "sharding": dosa.Sharding(jax.P("x", "y"))}
+    # An eighth of 768 is no whole number of blocks.
+    assert [dosa.plan(abstract((n, n)), **both).momentum for n in (1024, 768)] == ["int6", "int8"]
 
 
 def test_help_explains_every_argument():
