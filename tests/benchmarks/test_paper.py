@@ -191,6 +191,12 @@ def test_tuning_compiles_once_resumes_and_refuses_other_data(problem, tmp_path):
     rate, recorded = tuned(0.1), records.matching()
     assert len(traces) == 2  # One for init and one for the step.
     assert (tuned(0.3), records.matching()) == (rate, recorded)
+    runs = sweep.Sweep(problem, records, tmp_path, {"variant": "adam"}, factory).repeat(
+        rate, sweep.SEEDS
+    )
+    assert len({run["loss"] for run in runs}) == 3
+    # Two moments, and the counters of Adam and of the schedule.
+    assert {(run["rate"], run["state_bytes"]) for run in runs} == {(rate, 8 * math.prod(SHAPE) + 8)}
     with pytest.raises(InputError, match="other data"):
         Records(records.path, dataclasses.replace(problem, batch_size=16).setup)
 
