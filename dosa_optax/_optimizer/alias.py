@@ -94,7 +94,7 @@ def dosa(
       momentum: how large tensors' momentum is stored (our extension): `"int2"`, `"int4"`,
         `"int6"`, `"int8"`, `"bfloat16"` or `"float32"`; `"rank8"`, in that many directions on each
         side of a matrix; or None for no momentum. With no budget, `"auto"` is 4 bits, 6 with
-        `orthogonalize`, 8 in a matrix with a side shorter than 64, or more if `b1` needs them.
+        `orthogonalize`, 8 in an oblong matrix with a side below 64, or more if `b1` needs them.
         Under a budget it is the widest format that fits, else the highest rank up to 8 that does.
         Beside a pool or sketches it passes over 6 bits.
       promotion: True or a `Promotion` keeps the paper's *pool*, which gives an exact `v` to the
